@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: install demo demo-stages test test-all lint check-configs generated bench
+
+install: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python train.py --config configs/demo.json --overwrite
+
+demo-stages: $(READY)
+	$(BIN)/python train.py --config configs/pipeline_small.json --overwrite
+
+test: $(READY)
+	$(BIN)/python -m pytest -q -n 2 -m 'not slow'
+
+test-all: test
+	$(BIN)/python -m pytest -q -m slow
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check-configs: $(READY)
+	$(BIN)/diffusion-rl validate $(filter-out configs/schema.json,$(wildcard configs/*.json))
+	$(BIN)/diffusion-rl schema | diff -q - configs/schema.json || { echo 'run: make generated'; exit 1; }
+
+generated: $(READY)
+	$(BIN)/diffusion-rl schema > configs/schema.json
+	$(BIN)/python scripts/config_reference.py > docs/configuration-keys.md
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.run $(ARGS)

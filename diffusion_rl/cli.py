@@ -1,0 +1,176 @@
+"""The `diffusion-rl` command. Each subcommand imports what it needs, so that `validate` never loads torch."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any, get_args
+
+from diffusion_rl.config.evaluate import Metric
+from diffusion_rl.config.loading import load_config
+from diffusion_rl.config.parsing import apply_override, parse_json
+from diffusion_rl.config.plan import describe_plan
+from diffusion_rl.errors import InputError, RunError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return 0 when it is done, 2 for bad input, or 1 when it failed."""
+    args = _parser().parse_args(arguments)
+    try:
+        args.command(args)
+    except (InputError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _train(args: argparse.Namespace) -> None:
+    config = load_config(args.config, args.set)
+    if args.check:
+        processes = int(os.environ.get("WORLD_SIZE", "1"))
+        return print("\n\n".join(describe_plan(stage, processes) for stage in config.resolved_stages()))
+    from diffusion_rl.run.training import train
+
+    train(config, resume=args.resume, overwrite=args.overwrite, allow_pipe=args.allow_pipe)
+
+
+def _evaluate(args: argparse.Namespace) -> None:
+    if bool(args.run) == bool(args.real) or bool(args.real) != bool(args.fake or args.save_stats):
+        raise InputError("give --real SRC --fake SRC, or --real SRC --save-stats FILE.npz, or --run RUN")
+    if args.run and args.seed is not None:
+        raise InputError("--seed has no effect with --run, which uses the run's own held-out seeds")
+    if args.real and args.samples:
+        raise InputError("--samples applies to --run alone; every image of a source is used")
+    if args.save_stats and args.save_stats.suffix != ".npz":
+        raise InputError(f"--save-stats {args.save_stats}: the name must end in .npz")
+    options = _evaluation_options(args)
+    with redirect_stdout(sys.stderr):  # libraries print as they download
+        from diffusion_rl.run.evaluate import evaluate_run, evaluate_sets
+
+        if args.run:
+            result = evaluate_run(args.run, options, args.allow_pipe)
+        else:
+            result = evaluate_sets(args.real, args.fake, options, args.seed or 0, args.save_stats, args.allow_pipe)
+    if os.environ.get("RANK", "0") == "0":
+        width = max(map(len, result)) + 2
+        table = (f"{name:<{width}}{f'{x:.6g}' if isinstance(x, float) else x}" for name, x in result.items())
+        print(json.dumps(result) if args.json else "\n".join(table))
+
+
+def _evaluation_options(args: argparse.Namespace) -> dict[str, Any]:
+    names = [name.strip() for name in (args.metrics or "").split(",") if name.strip()]
+    metrics = [name.lower() for name in names if name.lower() in get_args(Metric)]
+    rewards = [{"type": name} for name in names if name.lower() not in metrics]
+    for text in args.reward:
+        try:
+            rewards.append(parse_json(text) if text.lstrip().startswith("{") else {"type": text})
+        except ValueError as error:
+            raise InputError(f"--reward {text}: {error}") from None
+    options = {"features": args.features, "samples": args.samples, "rewards": rewards or None}
+    options = {name: value for name, value in options.items() if value is not None}
+    options |= {"metrics": metrics} if names else {}
+    for assignment in args.set:
+        if not assignment.startswith(("kid_", "is_", "lpips_", "inception_", *(["prompts"] if args.run else []))):
+            raise InputError(f"--set {assignment}: only the metrics' own keys apply, such as kid_subset_size")
+        apply_override(options, assignment)
+    return options
+
+
+def _sample(args: argparse.Namespace) -> None:
+    from diffusion_rl.run.sample import sample
+
+    print(sample(args.source, args.output, args.prompt, args.image, args.encoder, args.count, args.seed, args.set))
+
+
+def _validate(args: argparse.Namespace) -> None:
+    problems = []
+    for path in args.files:
+        try:
+            load_config(path)
+            print(f"{path}: ok")
+        except InputError as error:
+            problems.append(str(error))
+    if problems:
+        raise InputError("\nerror: ".join(problems))
+
+
+def _schema(_: argparse.Namespace) -> None:
+    from diffusion_rl.config.schema import json_schema
+
+    print(json.dumps(json_schema(), indent=1))
+
+
+def _convert(args: argparse.Namespace) -> None:
+    from diffusion_rl.config.dalle2 import convert
+
+    config, notes = convert(args.file)
+    print("\n".join(notes), file=sys.stderr)
+    print(json.dumps(config, indent=2))
+
+
+def _report(args: argparse.Namespace) -> None:
+    from diffusion_rl.evaluation.report import write_report
+    from diffusion_rl.run_folder import RunFolder
+
+    print(write_report(RunFolder(args.run)))
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive whole number")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="diffusion-rl", description="Fine-tune diffusion models.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(function: Any, text: str) -> Any:
+        subparser = commands.add_parser(function.__name__.lstrip("_"), help=text, description=text)
+        subparser.set_defaults(command=function)
+        return subparser.add_argument
+
+    many: dict[str, Any] = {"action": "append", "default": []}
+    add = command(_train, "Train from a config.")
+    add("--config", required=True, metavar="FILE", help="a JSON file, or the name of a starter config")
+    add("--set", **many, metavar="KEY.PATH=VALUE", help="change a key; the value is JSON, else a string")
+    add("--check", action="store_true", help="validate, print the plan and stop")
+    add("--resume", action="store_true", help="continue the run in output_dir, if there is one")
+    add("--overwrite", action="store_true", help="replace the run in output_dir")
+    add("--allow-pipe", action="store_true", help="let pipe: URLs run their shell commands")
+
+    add = command(_evaluate, "Compare two sets of images, or a run with its starting model.")
+    add("--real", metavar="SRC", help="a folder, shards, or saved statistics (.npz)")
+    add("--fake", metavar="SRC", help="likewise, for the generated images")
+    add("--run", type=Path, metavar="DIR", help="a run folder or checkpoint")
+    add("--features", metavar="NAME", help="inception (the default), a file of its weights, or a vision model")
+    add("--metrics", metavar="LIST", help="of fid, kid, is, lpips and rewards' names (default: fid,kid)")
+    add("--reward", **many, metavar="NAME|JSON", help="score a reward too")
+    add("--samples", type=_positive, help="images to draw with --run")
+    add("--seed", type=int, help="seed of KID's subsets (default: 0)")
+    add("--set", **many, metavar="KEY=VALUE", help="a metric's own key, such as kid_subset_size")
+    add("--save-stats", type=Path, metavar="FILE.npz", help="save the statistics of --real")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--allow-pipe", action="store_true", help="let pipe: URLs run their shell commands")
+
+    add = command(_sample, "Draw images from a run, a checkpoint or an export.")
+    add("source", type=Path)
+    add("--prompt", **many, help="may be repeated")
+    add("--image", **many, type=Path, help="for a cascade: a picture to vary, or a .npy of embeddings")
+    add("--encoder", metavar="NAME", help="the vision model that embeds --image, if the cascade names none")
+    add("--count", type=_positive, help="images for each prompt or picture (default: 8 in all)")
+    add("--seed", type=int, default=0)
+    add("--output", type=Path, default=Path("samples"), metavar="DIR", help="default: samples")
+    add("--set", **many, metavar="sample.KEY=VALUE", help="change a sampling setting")
+
+    command(_validate, "Check configs, without opening what they name.")("files", nargs="+", metavar="FILE")
+    command(_schema, "Print the config's JSON Schema.")
+    command(_convert, "Print a DALLE2-pytorch decoder config as ours.")("file", type=Path)
+    command(_report, "Rewrite a run's report.html.")("run", type=Path)
+    return parser

@@ -1,0 +1,62 @@
+"""What every section of the config shares."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field, StringConstraints
+
+from diffusion_rl import limits
+from diffusion_rl.textfiles import clean_line
+
+REQUIRED: Any = ...
+PLUGIN = "package.module:name"
+
+Off = Literal[False]
+Count = Annotated[int, Field(gt=0, le=2**53)]
+Natural = Annotated[int, Field(ge=0, le=2**53)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Name = Annotated[str, StringConstraints(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+Reference = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][\w.]*:[A-Za-z_]\w*$")]
+Prompt = Annotated[
+    str, StringConstraints(max_length=limits.TEXT_CHARACTERS), AfterValidator(lambda text: clean_line(text, "prompt"))
+]
+Prompts = Annotated[list[Prompt], Field(min_length=1)]
+
+
+class Section(BaseModel):
+    """A frozen group of settings that refuses unknown keys and values of the wrong type."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
+
+    def at_most_one(self, *names: str) -> None:
+        given = [name for name in names if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} exclude each other; keep one")
+
+    def exactly_one(self, *names: str) -> None:
+        self.at_most_one(*names)
+        if all(getattr(self, name) is None for name in names):
+            raise ValueError(f"needs one of {', '.join(names)}")
+
+    def changed(self, *names: str) -> list[str]:
+        """Those of `names` whose value is not the default."""
+        return [name for name in names if getattr(self, name) != type(self).model_fields[name].default]
+
+    def with_defaults(self, **defaults: Any) -> Any:
+        """A copy in which the keys that the user left out take these values."""
+        return self.model_copy(update={k: v for k, v in defaults.items() if k not in self.model_fields_set})
+
+
+def key(default: Any, description: str, **constraints: Any) -> Any:
+    return Field(default, description=description, **constraints)
+
+
+def by_type(default: str | None = None) -> Discriminator:
+    """Choose a union's member by its `type`; a type with a colon in it is a plug-in."""
+
+    def member(value: Any) -> str | None:
+        name = value.get("type", default) if isinstance(value, dict) else getattr(value, "type", None)
+        return None if name is None else PLUGIN if ":" in str(name) else str(name)
+
+    return Discriminator(member)

@@ -1,0 +1,177 @@
+"""The `data` section."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, Tag, field_validator, model_validator
+
+from diffusion_rl.config.base import (
+    REQUIRED,
+    Count,
+    Name,
+    Natural,
+    NonNegative,
+    Positive,
+    Prompt,
+    Prompts,
+    Section,
+    Share,
+    by_type,
+    key,
+)
+
+Range = Annotated[list[Positive], Field(min_length=2, max_length=2)]
+Size = Count | Annotated[list[Count], Field(min_length=2, max_length=2)]
+Shape = Literal["circle", "square", "triangle", "cross"]
+Color = Literal["red", "green", "blue", "yellow"]
+
+
+class PromptsConfig(Section):
+    """Prompts alone, for reinforcement learning."""
+
+    type: Literal["prompts"] = key(REQUIRED, "Prompts with no images.")
+    prompts: Prompts | None = key(None, "The prompts.")
+    source: Name | None = key(
+        None,
+        "A file with one prompt a line, or `simple_animals`, `imagenet_animals`, `imagenet_dogs`, `imagenet_all` "
+        "or `nouns_activities`.",
+    )
+    nouns: Name | None = key(None, "File of nouns for `nouns_activities`. Default: the simple animals.")
+    activities: Name | None = key(None, "File of activities for `nouns_activities`. Default: the paper's three.")
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        self.exactly_one("prompts", "source")
+        if self.source != "nouns_activities" and (unused := self.changed("nouns", "activities")):
+            raise ValueError(f'{unused[0]} needs "source": "nouns_activities"')
+        return self
+
+
+class Resize(Section):
+    """A fixed resize or crop."""
+
+    type: Literal["Resize", "CenterCrop", "RandomCrop"] = key(REQUIRED, "The torchvision transform.")
+    size: Size = key(REQUIRED, "One side, or [height, width].")
+
+
+class RandomResizedCrop(Section):
+    """A crop of random area and shape, resized."""
+
+    type: Literal["RandomResizedCrop"] = key(REQUIRED, "The torchvision transform.")
+    size: Size = key(REQUIRED, "One side, or [height, width].")
+    scale: Range = key([0.08, 1.0], "Least and greatest share of the area.")
+    ratio: Range = key([0.75, 4 / 3], "Least and greatest aspect ratio.")
+
+    @field_validator("scale", "ratio")
+    @classmethod
+    def _rising(cls, bounds: list[float]) -> list[float]:
+        if bounds[0] > bounds[1]:
+            raise ValueError("the least value comes first")
+        return bounds
+
+
+class RandomChange(Section):
+    """A flip or a loss of colour, applied by chance."""
+
+    type: Literal["RandomHorizontalFlip", "RandomVerticalFlip", "RandomGrayscale"] = key(
+        REQUIRED, "The torchvision transform."
+    )
+    p: Share = key(0.5, "Its probability.")
+
+
+class ColorJitter(Section):
+    """Random changes of colour."""
+
+    type: Literal["ColorJitter"] = key(REQUIRED, "The torchvision transform.")
+    brightness: NonNegative = key(0.0, "Greatest relative change of brightness.")
+    contrast: NonNegative = key(0.0, "Greatest relative change of contrast.")
+    saturation: NonNegative = key(0.0, "Greatest relative change of saturation.")
+    hue: float = key(0.0, "Greatest change of hue, in turns.", ge=0, le=0.5)
+
+
+Transform = Annotated[Resize | RandomResizedCrop | RandomChange | ColorJitter, Field(discriminator="type")]
+
+
+class Splits(Section):
+    """Shares of the data, by file for folders and by whole shard for shards."""
+
+    train: Share = key(REQUIRED, "Share that is trained on.", gt=0)
+    val: Share = key(0.0, "Share for the validation loss.")
+    test: Share = key(0.0, "Share for the `evaluate` section.")
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        if not math.isclose(total := self.train + self.val + self.test, 1, abs_tol=1e-6):
+            raise ValueError(f"the shares add up to {total:g}, not 1")
+        return self
+
+
+class ImagesConfig(Section):
+    """What all sources of images share."""
+
+    caption: Prompt | None = key(None, "One caption for every image, in place of their own.")
+    preprocessing: list[Transform] = key([], "Applied in order, before the fit to the model's size.")
+    splits: Splits | None = key(None, "Hold data out. Default: train on all of it.")
+    validation_samples: Count = key(256, "Most samples that the validation loss uses.")
+    shuffle: bool = key(True, "Give each epoch its own seeded order.")
+    workers: Natural = key(0, "Processes that decode images. Changes speed only.")
+    max_broken: Share = key(0.1, "Share of samples that may be unreadable before the run stops.")
+
+
+class FolderConfig(ImagesConfig):
+    """Image files."""
+
+    type: Literal["folder"] = key(REQUIRED, "Images with .txt captions, a metadata.jsonl or a metadata.csv.")
+    path: Name = key(REQUIRED, "The folder; its subfolders are read too.")
+    caption_column: Name | None = key(None, "Column of the metadata file. Default: `text`, `caption` or `prompt`.")
+    cache_dir: Name | None = key(None, "Keep latents here between runs. Default: in memory only.")
+
+
+class EmbeddingsConfig(Section):
+    """Image embeddings that were computed beforehand."""
+
+    path: Name | None = key(None, "Folder or fsspec URL of PREFIX_SHARD.npy files. Default: .npy members of the tar.")
+    index_width: Count = key(4, "The last so many digits of a sample's key are its row.")
+
+
+class WebDatasetConfig(ImagesConfig):
+    """Tar shards."""
+
+    type: Literal["webdataset"] = key(REQUIRED, "WebDataset shards, as img2dataset writes them.")
+    urls: Name | Annotated[list[Name], Field(min_length=1)] = key(
+        REQUIRED, "Paths or URLs, with brace patterns such as `{000..099}`; local paths may use `*`."
+    )
+    resample: bool = key(False, "Draw shards with replacement. Needs `epoch_samples`.")
+    epoch_samples: Count | None = key(None, "Samples that count as an epoch. Default: local shards are counted.")
+    shuffle_buffer: Count = key(1000, "Samples held back for shuffling.")
+    embeddings: EmbeddingsConfig | None = key(None, "Read an image embedding with each sample.")
+
+    @property
+    def patterns(self) -> list[str]:
+        return [self.urls] if isinstance(self.urls, str) else self.urls
+
+    @model_validator(mode="after")
+    def _epoch_has_an_end(self) -> Self:
+        if self.resample and not self.epoch_samples:
+            raise ValueError("resample never ends, so it needs epoch_samples")
+        if not self.shuffle and self.changed("shuffle_buffer"):
+            raise ValueError("shuffle_buffer needs shuffle")
+        return self
+
+
+class ShapesConfig(ImagesConfig):
+    """Pictures that the package draws, for trials with no download."""
+
+    type: Literal["shapes"] = key(REQUIRED, 'Coloured shapes, captioned as "a red circle".')
+    count: Count = key(1024, "Pictures to draw.", le=1_000_000)
+    shapes: list[Shape] = key(["circle", "square", "triangle", "cross"], "The shapes.", min_length=1)
+    colors: list[Color] = key(["red", "green", "blue", "yellow"], "The colours.", min_length=1)
+
+
+DataConfig = Annotated[
+    Annotated[PromptsConfig, Tag("prompts")]
+    | Annotated[FolderConfig, Tag("folder")]
+    | Annotated[WebDatasetConfig, Tag("webdataset")]
+    | Annotated[ShapesConfig, Tag("shapes")],
+    by_type(),
+]

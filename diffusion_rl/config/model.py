@@ -1,0 +1,158 @@
+"""The `model`, `unet` and `scheduler` sections."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, Tag, model_validator
+
+from diffusion_rl.config.base import REQUIRED, Count, Name, Positive, Section, Share, by_type, key
+
+Widths = Annotated[list[Annotated[int, Field(gt=0, multiple_of=8)]], Field(min_length=1)]
+Beta = Annotated[float, Field(gt=0, lt=1)]
+
+
+class ModelConfig(Section):
+    """The checkpoint to start from."""
+
+    pretrained: Name | None = key(None, "Hub id, diffusers folder or export folder. The family is read from it.")
+    revision: Name | None = key(None, "Branch, tag or commit of a hub checkpoint.")
+    embeddings: list[Name] = key([], "Textual-inversion files whose placeholders prompts may use.")
+    t5: bool = key(True, "Use Stable Diffusion 3's T5 encoder, if the checkpoint has it.")
+
+
+class LoraConfig(Section):
+    """Low-rank adapters."""
+
+    rank: Count = key(4, "Rank of each adapter.")
+    alpha: Positive | None = key(None, "The adapters are scaled by alpha / rank. Default: the rank.")
+    targets: list[Name] = key(
+        ["to_q", "to_k", "to_v", "to_out.0"], "Endings of the names of the layers to adapt.", min_length=1
+    )
+    kohya_export: bool = key(False, "Also export in the layout that ComfyUI and AUTOMATIC1111 read.")
+
+
+class Blocks(Section):
+    """The shape of one UNet."""
+
+    widths: Widths = key(REQUIRED, "Channels at each resolution, finest first; multiples of 8.")
+    layers_per_block: Count = key(1, "Residual layers at each resolution.")
+    attention: list[bool] | None = key(None, "Which resolutions have attention. Default: the middle block alone.")
+    heads: Count = key(4, "Attention heads.")
+    condition_dim: Count | None = key(None, "Width that the conditioning is projected to for cross-attention.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.attention is not None and len(self.attention) != len(self.widths):
+            raise ValueError("attention needs one entry for each of the widths")
+        if any(width % self.heads for width in self.widths):
+            raise ValueError(f"widths {self.widths} must be multiples of heads ({self.heads})")
+        return self
+
+    def check_size(self, size: int) -> None:
+        if size % (factor := 2 ** (len(self.widths) - 1)):
+            raise ValueError(f"image size {size} must be a multiple of {factor} for {len(self.widths)} widths")
+
+
+class TextEncoderConfig(Section):
+    """The CLIP text model of a UNet that is trained from scratch."""
+
+    pretrained: Name | None = key(None, "Hub id or folder of a CLIP model. Default: a new, small one.")
+    width: Count = key(64, "Width of a new model.", multiple_of=4)
+    layers: Count = key(2, "Layers of a new model.")
+    max_tokens: Count = key(77, "Tokens that a new model reads.", ge=4)
+
+    @model_validator(mode="after")
+    def _new_or_pretrained(self) -> Self:
+        if self.pretrained and (unused := self.changed("width", "layers", "max_tokens")):
+            raise ValueError(f"{unused[0]} does not apply to a pretrained text encoder")
+        return self
+
+
+class UNetArchitecture(Blocks):
+    """A pixel UNet to train from scratch."""
+
+    type: Literal["unet"] = key("unet", "One UNet, unconditional or text-conditioned.")
+    image_size: Count = key(REQUIRED, "Side of the images, in pixels.")
+    channels: Literal[1, 3] = key(3, "1 for grey, 3 for colour.")
+    text_encoder: TextEncoderConfig | None = key(None, "Condition on text. Default: unconditional.")
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        self.check_size(self.image_size)
+        if self.condition_dim and not self.text_encoder:
+            raise ValueError("condition_dim needs a text_encoder")
+        return self
+
+
+class CascadeArchitecture(Section):
+    """An image-embedding decoder to train from scratch."""
+
+    type: Literal["cascade"] = key(REQUIRED, "A UNet that sees an image embedding, then upsampling UNets.")
+    unets: list[Blocks] = key(REQUIRED, "The UNets, smallest images first.", min_length=1)
+    image_size: Count | None = key(None, "Side of the images, for a single UNet.")
+    image_sizes: list[Count] | None = key(None, "Side of each UNet's images, rising.")
+    channels: Literal[1, 3] = key(3, "1 for grey, 3 for colour.")
+    embedding_dim: Count = key(REQUIRED, "Length of an image embedding.")
+    image_encoder: Name | None = key(None, "Vision model that embeds images which come with no embedding.")
+    learned_variance: bool = key(True, "Learn each step's variance with the hybrid loss.")
+    blur_probability: Share = key(0.5, "How often an upsampler's input is blurred in training.")
+
+    @property
+    def sizes(self) -> list[int]:
+        return self.image_sizes or [self.image_size or 0]
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        self.exactly_one("image_size", "image_sizes")
+        if len(self.sizes) != len(self.unets) or self.sizes != sorted(set(self.sizes)):
+            raise ValueError(f"image_sizes needs one rising size for each of the {len(self.unets)} unets")
+        for blocks, size in zip(self.unets, self.sizes, strict=True):
+            blocks.check_size(size)
+        if any(blocks.condition_dim for blocks in self.unets[1:]):
+            raise ValueError("condition_dim applies to the first of the unets alone")
+        return self
+
+
+Architecture = Annotated[
+    Annotated[UNetArchitecture, Tag("unet")] | Annotated[CascadeArchitecture, Tag("cascade")], by_type("unet")
+]
+
+
+class UNetConfig(Section):
+    """The denoising network (in Stable Diffusion 3, the transformer) and how it is trained."""
+
+    lora: LoraConfig | None = key(None, "Train adapters. Default: train all the weights.")
+    architecture: Architecture | None = key(None, "Build a new network instead of loading `model.pretrained`.")
+    train_mask: list[bool] | None = key(None, "Which UNets of a cascade train. Default: all.")
+    gradient_checkpointing: bool = key(False, "Recompute activations in the backward pass, to save memory.")
+
+    @model_validator(mode="after")
+    def _something_trains(self) -> Self:
+        if self.train_mask is not None and not any(self.train_mask):
+            raise ValueError("train_mask leaves nothing to train")
+        return self
+
+
+class SchedulerConfig(Section):
+    """The noise schedule. A key that is left out takes the checkpoint's value."""
+
+    prediction_type: Literal["epsilon", "v_prediction", "sample", "flow"] | None = key(
+        None, "What the network predicts: the noise, v, the clean sample, or a rectified flow's velocity."
+    )
+    num_train_timesteps: Annotated[int, Field(ge=2, le=100_000)] | None = key(None, "Noise levels in training.")
+    beta_schedule: Literal["linear", "scaled_linear", "quadratic", "cosine", "jsd", "sigmoid"] | None = key(
+        None, "How noise grows; `quadratic` is `scaled_linear`. A new model's default is `cosine`."
+    )
+    beta_start: Beta | None = key(None, "First beta of a linear, quadratic or sigmoid schedule.")
+    beta_end: Beta | None = key(None, "Last beta of a linear, quadratic or sigmoid schedule.")
+    timestep_spacing: Literal["leading", "trailing", "linspace"] | None = key(
+        None, "Which timesteps sampling visits. Default with `zero_terminal_snr`: `trailing`."
+    )
+    zero_terminal_snr: bool | None = key(None, "Rescale the schedule so that its last level is pure noise.")
+    clip_sample: bool | None = key(None, "Clip predicted images to [-1, 1]. Never on by default for latent models.")
+    shift: Positive | None = key(None, "A flow schedule's shift towards high noise.")
+
+    @model_validator(mode="after")
+    def _learnable(self) -> Self:
+        if self.zero_terminal_snr and self.prediction_type == "epsilon":
+            raise ValueError("zero_terminal_snr needs prediction_type v_prediction or sample, not epsilon")
+        return self

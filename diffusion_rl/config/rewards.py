@@ -1,0 +1,177 @@
+"""The entries of `trainer.rewards`."""
+
+from typing import Annotated, Any, ClassVar, Literal
+from urllib.parse import urlsplit
+
+from pydantic import Tag, field_validator
+
+from diffusion_rl.config.base import (
+    PLUGIN,
+    REQUIRED,
+    Count,
+    Name,
+    Natural,
+    Positive,
+    Prompt,
+    Reference,
+    Section,
+    by_type,
+    key,
+)
+
+
+class WeightedReward(Section):
+    """What all rewards share."""
+
+    reads_prompts: ClassVar[bool] = False
+
+    type: str
+    weight: float = key(1.0, "Its weight in the sum of rewards.")
+    name: Name | None = key(None, "Its name in the logs. Default: its type.")
+
+    @property
+    def label(self) -> str:
+        return self.name or self.type.rpartition(":")[2]
+
+
+class JpegConfig(WeightedReward):
+    """File size."""
+
+    type: Literal["jpeg_compressibility", "jpeg_incompressibility"] = key(
+        REQUIRED, "Size as a JPEG in kB; negated for compressibility."
+    )
+    quality: int = key(95, "JPEG quality.", ge=1, le=100)
+
+
+class NetworkReward(WeightedReward):
+    """A reward that runs a network."""
+
+    offload: bool = key(False, "Keep its networks off the GPU between rollouts.")
+
+
+class ClipReward(NetworkReward):
+    """A reward on an open_clip model."""
+
+    model: Name = key("ViT-L-14-quickgelu", "open_clip architecture, `hf-hub:ID` or `local-dir:PATH`.")
+    pretrained: Name = key("openai", "open_clip tag or weights file of an architecture.")
+
+
+class AestheticConfig(ClipReward):
+    """LAION's aesthetic predictor."""
+
+    type: Literal["aesthetic"] = key(REQUIRED, "LAION's aesthetic score, about 1 to 10.")
+    head: Name | None = key(None, "Local file of the predictor's head. Default: downloaded once and checked.")
+
+
+class ClipScoreConfig(ClipReward):
+    """Agreement of image and prompt."""
+
+    reads_prompts = True
+
+    type: Literal["clip_score"] = key(REQUIRED, "Cosine similarity of CLIP's image and prompt embeddings.")
+
+
+class ClassifierConfig(NetworkReward):
+    """A classifier's opinion."""
+
+    type: Literal["classifier"] = key(REQUIRED, "Log of the total probability of the chosen labels.")
+    model: Name = key(REQUIRED, "Hub id or folder of a timm or transformers image classifier.")
+    labels: list[Name | Natural] = key(REQUIRED, "Class names or indices.", min_length=1)
+    image_size: Count | None = key(None, "Side that a convolutional classifier sees. Default: its own.")
+
+
+class LocalCaptioner(Section):
+    """A vision-language model in this process."""
+
+    type: Literal["transformers"] = key("transformers", "A transformers image-text-to-text model.")
+    model: Name = key("llava-hf/llava-1.5-7b-hf", "Hub id or folder.")
+    max_tokens: Count = key(40, "Longest answer.")
+
+
+class Server(Section):
+    """What the remote captioners share."""
+
+    url: Name = key(REQUIRED, "The server's http(s) address.")
+    timeout: Positive = key(120.0, "Seconds that one request may take.")
+    retries: int = key(3, "Further tries of a failed request.", ge=0, le=100)
+
+    @field_validator("url")
+    @classmethod
+    def _plain_http(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError("must start with http:// or https://")
+        if parts.username or parts.password or parts.query:
+            raise ValueError("must hold no password or query, because the config is saved with the run")
+        return url
+
+
+class OpenAICaptioner(Server):
+    """An OpenAI-compatible endpoint, such as vLLM or llama.cpp."""
+
+    type: Literal["openai"] = key(REQUIRED, "Chat completions under `url`, which usually ends in `/v1`.")
+    model: Name = key(REQUIRED, "The model's name on the server.")
+    max_tokens: Count = key(40, "Longest answer.")
+    api_key_env: Name | None = key(None, "Environment variable that holds the key. Default: no key is sent.")
+
+
+class LlavaServer(Server):
+    """The LLaVA-server of the DDPO paper."""
+
+    type: Literal["llava_server"] = key(REQUIRED, "The server captions and computes BERTScore itself.")
+
+
+Captioner = Annotated[
+    Annotated[LocalCaptioner, Tag("transformers")]
+    | Annotated[OpenAICaptioner, Tag("openai")]
+    | Annotated[LlavaServer, Tag("llava_server")],
+    by_type("transformers"),
+]
+
+
+class CaptionConfig(NetworkReward):
+    """Prompt alignment."""
+
+    reads_prompts = True
+
+    type: Literal["caption_bertscore"] = key(REQUIRED, "BERTScore recall of a caption of the image against its prompt.")
+    captioner: Captioner = key(LocalCaptioner(), "What describes the image.")
+    question: Prompt = key("Answer concisely: what is going on in this image?", "What the captioner is asked.")
+    reference: Prompt = key("The image contains {prompt}", "What its answer is compared with.")
+    scorer: Name = key("microsoft/deberta-xlarge-mnli", "Hub id or folder of the BERTScore model.")
+    scorer_layer: Count | None = key(None, "Its layer. Default: the bert-score package's choice, for known models.")
+
+    @field_validator("reference")
+    @classmethod
+    def _has_prompt(cls, reference: str) -> str:
+        if "{prompt}" not in reference:
+            raise ValueError("must contain {prompt}")
+        return reference
+
+    @field_validator("scorer", "scorer_layer")
+    @classmethod
+    def _scored_here(cls, value: Any, info: Any) -> Any:
+        if isinstance(info.data.get("captioner"), LlavaServer) and value != cls.model_fields[info.field_name].default:
+            raise ValueError("does not apply: the LLaVA-server computes BERTScore itself")
+        return value
+
+
+class CustomRewardConfig(NetworkReward):
+    """A reward of your own."""
+
+    reads_prompts = True
+
+    type: Reference = key(REQUIRED, "`package.module:name` of a function or class marked with `@reward`.")
+    options: dict[str, Any] = key({}, "Keyword arguments for the function, or for the class's constructor.")
+
+
+RewardConfig = Annotated[
+    Annotated[JpegConfig, Tag("jpeg_compressibility")]
+    | Annotated[JpegConfig, Tag("jpeg_incompressibility")]
+    | Annotated[AestheticConfig, Tag("aesthetic")]
+    | Annotated[ClipScoreConfig, Tag("clip_score")]
+    | Annotated[ClassifierConfig, Tag("classifier")]
+    | Annotated[CaptionConfig, Tag("caption_bertscore")]
+    | Annotated[CustomRewardConfig, Tag(PLUGIN)],
+    by_type(),
+]

@@ -1,0 +1,49 @@
+"""The `tracker` and `load` sections."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Tag, model_validator
+
+from diffusion_rl.config.base import REQUIRED, Name, Section, by_type, key
+
+
+class ConsoleConfig(Section):
+    """Progress on the terminal. metrics.jsonl is written with any tracker."""
+
+    type: Literal["console"] = key("console", "Progress bars, or plain lines when the output is not a terminal.")
+
+
+class WandbConfig(Section):
+    """Weights & Biases. The key comes from `WANDB_API_KEY` or `wandb login`."""
+
+    type: Literal["wandb"] = key(REQUIRED, "Log to Weights & Biases.")
+    project: Name = key("diffusion_rl", "The project.")
+    entity: Name | None = key(None, "The user or team. Default: the account's.")
+    name: Name | None = key(None, "The run's name. Default: the output folder's.")
+    offline: bool = key(False, "Write to the run folder only, for `wandb sync`.")
+    upload_checkpoints: bool = key(False, "Upload each checkpoint as an artifact.")
+    console: bool = key(True, "Show progress on the terminal too.")
+    extra: dict[str, Any] = key({}, "Values to record beside the config.")
+
+
+TrackerConfig = Annotated[
+    Annotated[ConsoleConfig, Tag("console")] | Annotated[WandbConfig, Tag("wandb")], by_type("console")
+]
+
+
+class LoadConfig(Section):
+    """An earlier run to start from."""
+
+    source: Literal["file", "wandb"] = key("file", "Where it is.")
+    path: Name | None = key(
+        None, "A run, checkpoint or export folder, or ENTITY/PROJECT/RUN_ID. Default: `output_dir`."
+    )
+    resume: bool = key(False, "Continue it exactly. Otherwise only its weights and added tokens are taken.")
+
+    @model_validator(mode="after")
+    def _has_a_path(self) -> Self:
+        if self.source == "wandb" and len((self.path or "").split("/")) != 3:
+            raise ValueError("path must be ENTITY/PROJECT/RUN_ID")
+        if self.path is None and not self.resume:
+            raise ValueError("needs a path, or resume")
+        return self

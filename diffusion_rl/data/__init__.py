@@ -1,0 +1,1 @@
+"""Prompts and images, in an order that the seed alone decides."""

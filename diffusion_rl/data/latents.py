@@ -1,0 +1,70 @@
+"""A cache of the VAE's posteriors."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from diffusion_rl.data.examples import Example
+from diffusion_rl.data.loading import to_inputs
+from diffusion_rl.files import atomic
+from diffusion_rl.functional.gaussian import Gaussian
+from diffusion_rl.models.base import DiffusionModel
+from diffusion_rl.models.inputs import Inputs, concatenate
+
+_MEMORY_BYTES = 4 * 2**30
+
+
+class LatentCache:
+    """Keyed on the file's content, the VAE and the `settings` that shape its pixels.
+
+    Each image is encoded alone, so that its rounding is the same with a warm and a cold cache.
+    """
+
+    def __init__(self, model: DiffusionModel, settings: str, folder: str | None) -> None:
+        self.model = model
+        self._memory: dict[str, dict[str, Tensor]] = {}
+        self._folder = None
+        if folder:
+            identity = f"{settings} {model.size} {model.dtype} {model.device.type} {model.encoder_fingerprint()}"
+            self._folder = Path(folder, hashlib.sha256(identity.encode()).hexdigest()[:16])
+
+    def __contains__(self, digest: object) -> bool:
+        return isinstance(digest, str) and (digest in self._memory or self._stored(digest) is not None)
+
+    def _stored(self, digest: str) -> dict[str, Tensor] | None:
+        if self._folder:
+            with suppress(OSError, SafetensorError):  # a missing or damaged entry is made again
+                self._remember(digest, entry := load((self._folder / f"{digest}.safetensors").read_bytes()))
+                return entry
+        return None
+
+    def _remember(self, digest: str, entry: dict[str, Tensor]) -> None:
+        if len(self._memory) * 2 * entry["mean"].nbytes < _MEMORY_BYTES:
+            self._memory[digest] = entry
+
+    @torch.no_grad()
+    def _entry(self, example: Example) -> dict[str, Tensor]:
+        if entry := self._memory.get(example.digest or "") or self._stored(example.digest or ""):
+            return entry
+        inputs = to_inputs([example])
+        assert inputs.images is not None and inputs.geometry is not None and example.digest
+        posterior = self.model.encode(inputs.images)
+        entry = {"mean": posterior.mean, "std": posterior.std, "geometry": inputs.geometry}
+        entry = {name: tensor.cpu().contiguous() for name, tensor in entry.items()}
+        self._remember(example.digest, entry)
+        if self._folder:
+            with atomic(self._folder / f"{example.digest}.safetensors", durable=False) as partial:
+                partial.write_bytes(save(entry))
+        return entry
+
+    def __call__(self, examples: Sequence[Example]) -> tuple[Inputs, Gaussian]:
+        entries, device = concatenate([self._entry(example) for example in examples]), self.model.device
+        inputs = replace(to_inputs(examples), geometry=entries["geometry"])
+        return inputs, Gaussian(entries["mean"].to(device), entries["std"].to(device))

@@ -1,0 +1,187 @@
+"""Checkpoints: safetensors and JSON, written atomically and checked against their hashes.
+
+docs/run-folder.md describes the format.
+"""
+
+import hashlib
+import json
+import logging
+import re
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from diffusion_rl.config.loading import validate
+from diffusion_rl.config.root import Config
+from diffusion_rl.errors import InputError
+from diffusion_rl.files import atomic, remove, sha256
+from diffusion_rl.models.weights import Weights
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+INDEX = "checkpoint.json"
+START = "start.safetensors"
+
+
+class DamagedCheckpointError(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A complete checkpoint whose files match their hashes."""
+
+    path: Path
+    index: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        index = _read_index(path)
+        for name, digest in index["files"].items():
+            if not (path / name).is_file() or sha256(path / name) != digest:
+                raise DamagedCheckpointError(f"{path} is damaged: {name} is missing, truncated or altered")
+        return cls(path, index)
+
+    @property
+    def step(self) -> int:
+        return self.index["step"]
+
+    @property
+    def best_step(self) -> int | None:
+        return self.index["best_step"]
+
+    def config(self) -> Config:
+        return validate(Config, self.index["config"], str(self.path / INDEX))
+
+    def weights(self, kind: str) -> Weights | None:
+        """`weights`, `average`, or `start`: what differed from the base model when the run began."""
+        name = f"../{START}" if kind == "start" else f"{kind}.safetensors"
+        return load_file(self.path / name) if name in self.index["files"] else None
+
+    def result(self) -> Weights:
+        """All that differs from the base model, averaged where there is an average."""
+        return (self.weights("start") or {}) | (self.weights("average") or self.weights("weights") or {})
+
+    def state(self) -> dict[str, Any]:
+        return _join(self.index["state"], load_file(self.path / "state.safetensors"))
+
+
+class Checkpoints:
+    """The `checkpoints` folder of a run."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._start_digest: str | None = None
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08}"
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(match[1]) for match in names if match)
+
+    def latest(self) -> Checkpoint | None:
+        """The newest intact checkpoint, or None if there is none at all."""
+        for step in reversed(steps := self.steps()):
+            try:
+                return Checkpoint.open(self.path(step))
+            except DamagedCheckpointError as error:
+                if step == steps[0]:
+                    raise InputError(f"{error}, and no earlier checkpoint is intact") from None
+                log.warning("%s; falling back to the one before", error)
+        return None
+
+    def start(self) -> Weights:
+        return load_file(self.folder / START)
+
+    def save_start(self, weights: Weights) -> None:
+        with atomic(self.folder / START) as partial:
+            _save(weights, partial)
+
+    def adopt(self, checkpoint: Checkpoint) -> None:
+        """Copy in a checkpoint of another folder, with its starting weights and the best one that it names."""
+        if (other := Checkpoints(checkpoint.path.parent)).folder.resolve() == self.folder.resolve():
+            return
+        with atomic(self.folder / START) as partial:
+            shutil.copyfile(other.folder / START, partial)
+        sources = {step: other.path(step) for step in other.steps() if step == checkpoint.best_step}
+        for step, source in (sources | {checkpoint.step: checkpoint.path}).items():
+            with atomic(self.path(step)) as partial:
+                shutil.copytree(source, partial)
+
+    def save(self, index: dict[str, Any], weights: Weights, average: Weights | None, state: dict[str, Any]) -> Path:
+        """`index` holds the step, the best step and the config."""
+        self._start_digest = self._start_digest or sha256(self.folder / START)
+        tensors: dict[str, Tensor] = {}
+        index = {"format_version": FORMAT_VERSION, **index, "state": _split(state, tensors), "files": {}}
+        with atomic(path := self.path(index["step"])) as partial:
+            partial.mkdir()
+            for name, content in {"weights": weights, "average": average, "state": tensors}.items():
+                if content is not None:
+                    _save(content, file := partial / f"{name}.safetensors")
+                    index["files"][file.name] = sha256(file)
+            index["files"][f"../{START}"] = self._start_digest
+            (partial / INDEX).write_text(json.dumps({**index, "sha256": _digest(index)}))
+        return path
+
+    def rotate(self, keep: int) -> None:
+        """Remove all but the `keep` latest, and whichever those name as the best."""
+        kept = set(self.steps()[-keep:])
+        for step in list(kept):
+            with suppress(InputError):
+                kept.add(_read_index(self.path(step))["best_step"])
+        for step in set(self.steps()) - kept:
+            remove(self.path(step))
+
+    def set_aside_after(self, step: int) -> None:
+        """Later checkpoints are damaged or belong to a history that is being rewritten; they keep their files."""
+        for later in filter(step.__lt__, self.steps()):
+            remove(aside := self.path(later).with_suffix(".superseded"))
+            self.path(later).rename(aside)
+
+
+def _read_index(path: Path) -> dict[str, Any]:
+    try:
+        index = json.loads((path / INDEX).read_text())
+        if index["format_version"] > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has checkpoint format {index['format_version']}, and this diffusion_rl reads up to "
+                f"{FORMAT_VERSION}; upgrade it"
+            )
+        if index.pop("sha256") == _digest(index):
+            return index
+    except InputError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError):
+        pass
+    raise DamagedCheckpointError(f"{path} is damaged: {INDEX} is missing, truncated or altered")
+
+
+def _digest(index: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(json.loads(json.dumps(index)), sort_keys=True).encode()).hexdigest()
+
+
+def _save(tensors: Weights, path: Path) -> None:
+    save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path)
+
+
+def _split(node: Any, tensors: dict[str, Tensor]) -> Any:
+    """`node` as JSON, with each tensor moved to `tensors` and {"$tensor": its key} in its place."""
+    if isinstance(node, Tensor):
+        tensors[key := str(len(tensors))] = node
+        return {"$tensor": key}
+    if isinstance(node, dict):
+        return {name: _split(value, tensors) for name, value in node.items()}
+    return [_split(item, tensors) for item in node] if isinstance(node, list | tuple) else node
+
+
+def _join(node: Any, tensors: dict[str, Tensor]) -> Any:
+    if isinstance(node, dict):
+        return tensors[node["$tensor"]] if "$tensor" in node else {k: _join(v, tensors) for k, v in node.items()}
+    return [_join(item, tensors) for item in node] if isinstance(node, list) else node

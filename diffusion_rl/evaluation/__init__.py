@@ -1,0 +1,1 @@
+"""Image features, the metrics on them, and the run report."""

@@ -1,0 +1,132 @@
+"""From images to scores. The command line and evaluation during training share this."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diffusion_rl.config.evaluate import EvaluateConfig
+from diffusion_rl.errors import InputError
+from diffusion_rl.evaluation.features import INCEPTION, load_extractor
+from diffusion_rl.functional import metrics
+from diffusion_rl.functional.randomness import generator
+from diffusion_rl.models.source import loading
+from diffusion_rl.processes import Processes
+
+log = logging.getLogger(__name__)
+
+# What is known of each image of a batch or a set, such as its "features"; every value is batch-first.
+Table = dict[str, Tensor]
+
+
+@dataclass
+class ImageSet:
+    """A set of images as the metrics see it. Saved statistics may have `moments` and no table."""
+
+    table: Table = field(default_factory=dict)
+    moments: tuple[Tensor, Tensor] | None = None
+
+    def __len__(self) -> int:
+        return len(next(iter(self.table.values()), ()))
+
+    @classmethod
+    def gather(cls, parts: Sequence[tuple[int, Table]], processes: Processes) -> "ImageSet":
+        """Join every process's tables, in the order of their numbers."""
+        ordered = [
+            t for _, t in sorted((p for own in processes.gather_objects(parts) for p in own), key=lambda p: p[0])
+        ]
+        return cls({name: torch.cat([table[name] for table in ordered]) for name in (ordered[0] if ordered else ())})
+
+
+class Measurer:
+    def __init__(self, settings: EvaluateConfig, device: torch.device, seed: int) -> None:
+        self.settings, self.device, self.seed = settings, device, seed
+        self.extractor = self.lpips = None
+        self._warned = False
+        if settings.needs_features:
+            self.extractor = load_extractor(settings.features, settings.inception_layer).to(device)
+            if "is" in settings.metrics and not self.extractor.labels:
+                raise InputError(f"the Inception Score needs a classifier, and {settings.features} is not one")
+        if "lpips" in settings.metrics:
+            from torchmetrics.image import LearnedPerceptualImagePatchSimilarity  # slow to import
+
+            advice = "Put torchvision's weights file for it in $TORCH_HOME/hub/checkpoints"
+            with loading(f"LPIPS's {settings.lpips_net} backbone", advice):
+                self.lpips = LearnedPerceptualImagePatchSimilarity(settings.lpips_net).net.to(device)
+
+    def describe(self, images: Tensor) -> Table:
+        if self.extractor is None:
+            return {"count": torch.ones(len(images))}
+        features, logits = self.extractor(images)
+        wanted = logits is not None and "is" in self.settings.metrics
+        # Copies, because a feature vector is often a view that keeps a whole activation alive.
+        return {
+            "features": features.cpu().clone(),
+            **({"logits": logits.cpu()} if wanted and logits is not None else {}),
+        }
+
+    def check_pair_size(self, side: int) -> None:
+        if self.lpips and side < 32:
+            raise InputError(f"LPIPS needs images of at least 32 px, and these have {side}")
+
+    @torch.no_grad()
+    def describe_pairs(self, first: Tensor, second: Tensor) -> Table:
+        if self.lpips is None:
+            return {}
+        self.check_pair_size(min(first.shape[-2:]))
+        return {"lpips": self.lpips(first.to(self.device), second.to(self.device), normalize=True).flatten().cpu()}
+
+    def compare(self, real: ImageSet, fake: ImageSet, same_seeds: bool = False) -> dict[str, float]:
+        """With `same_seeds`, row i of both sets was drawn from one seed, and KID is also reported as the drift."""
+        wanted, scores = self.settings.metrics, {}
+        if self.extractor and any(len(part) < 2 and part.moments is None for part in (real, fake)):
+            raise InputError(f"each set needs at least two images, and these have {len(real)} and {len(fake)}")
+        if "fid" in wanted:
+            first, second = (part.moments or metrics.moments(part.table["features"]) for part in (real, fake))
+            if len(first[0]) != len(second[0]):
+                raise InputError(f"one set has {len(first[0])} features and the other {len(second[0])}")
+            fewest = min((len(part) for part in (real, fake) if len(part)), default=len(first[0]) + 1)
+            if fewest <= len(first[0]) and not self._warned:
+                self._warned = True
+                log.warning("FID of %d images and %d features is biased upwards; prefer KID", fewest, len(first[0]))
+            scores["fid"] = metrics.frechet_distance(first, second)
+        if "kid" in wanted or (same_seeds and self.extractor):
+            x, y = _column(real, "features", "kid"), _column(fake, "features", "kid")
+            size = min(self.settings.kid_subset_size, len(x), len(y))
+            source = generator(self.seed, "kid")
+            mean, std = metrics.kernel_distance(x, y, self.settings.kid_subsets, size, source, same_seeds)
+            scores |= {"kid_mean": mean, "kid_std": std} if "kid" in wanted else {}
+            scores |= {"drift": mean, "diversity": metrics.diversity(y, x)} if same_seeds else {}
+        if "is" in wanted:
+            logits = _column(fake, "logits", "is")
+            splits = max(1, min(self.settings.is_splits, len(logits) // 10))
+            scores["is_mean"], scores["is_std"] = metrics.inception_score(logits, splits, generator(self.seed, "is"))
+        if "lpips" in fake.table:
+            scores["lpips"] = float(fake.table["lpips"].mean())
+        return scores
+
+    def method(self, real: ImageSet, fake: ImageSet) -> dict[str, Any]:
+        """How the scores were made, to be kept with them."""
+        method: dict[str, Any] = {
+            "real_samples": len(real) or None,
+            "fake_samples": len(fake) or None,
+            "seed": self.seed,
+        }
+        if self.extractor:
+            method |= {"extractor": self.extractor.name, "resizing": str(self.extractor.preprocess)}
+            if not self.extractor.name.startswith(f"{INCEPTION}-2048"):
+                method["note"] = (
+                    "These are not the standard Inception features: it cannot be compared with published FID."
+                )
+        if "kid" in self.settings.metrics:
+            method["kid_subset_size"] = min(self.settings.kid_subset_size, len(real), len(fake))
+        return method | ({"lpips_net": self.settings.lpips_net} if self.lpips else {})
+
+
+def _column(images: ImageSet, name: str, metric: str) -> Tensor:
+    if name not in images.table:
+        raise InputError(f"{metric} needs each image's {name}, which these saved statistics lack; choose other metrics")
+    return images.table[name]

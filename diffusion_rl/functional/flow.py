@@ -1,0 +1,49 @@
+"""The rectified-flow schedule and its stochastic sampler step."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from diffusion_rl.functional.gaussian import Gaussian
+from diffusion_rl.functional.schedule import Schedule
+
+
+@dataclass
+class FlowSchedule(Schedule):
+    """x_t = (1 - s) x0 + s noise, with s = t / levels (Liu et al. 2022; Esser et al. 2024)."""
+
+    prediction_type = "flow"
+    usual_min_snr_gamma = None
+    usual_timestep_sampling = "logit_normal"
+
+    levels: int = 1000
+    shift: float = 1.0
+
+    def _shifted(self, s: Tensor) -> Tensor:
+        return self.shift * s / (1 + (self.shift - 1) * s)
+
+    def coefficients(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        sigma = t.view(-1, 1, 1, 1) / self.levels
+        return 1 - sigma, sigma
+
+    def training_timesteps(self) -> Tensor:
+        return (self._shifted(torch.arange(1, self.levels + 1).double() / self.levels) * self.levels).float()
+
+    def sampling_timesteps(self, steps: int) -> Tensor:
+        # As in diffusers, the grid ends at the least training level, which is then shifted a second time.
+        least = float(self.training_timesteps()[0]) / self.levels
+        t = self._shifted(torch.linspace(1, least, steps, dtype=torch.float64)) * self.levels
+        return torch.cat([t.float(), torch.zeros(1)])
+
+    def transition(self, output: Tensor, x: Tensor, t: Tensor, t_next: Tensor, eta: float) -> Gaussian:
+        """An Euler-Maruyama step of the SDE with the flow's marginals (Flow-GRPO, Liu et al. 2025).
+
+        With g^2 = eta^2 s / (1 - s) and h = s - s': mean = x - h (v + g^2 noise / (2 s)), std = g sqrt(h).
+        At s = 1, where g is infinite, 1 - s' stands for 1 - s. The step to s' = 0 adds no noise.
+        """
+        (alpha, sigma), (alpha_next, sigma_next) = self.coefficients(t), self.coefficients(t_next)
+        _, noise = self.split(output, x, t)
+        length = sigma - sigma_next
+        variance = eta**2 * length * sigma / torch.where(alpha > 0, alpha, alpha_next) * (sigma_next > 0)
+        return Gaussian(x - length * output - variance / (2 * sigma) * noise, variance.sqrt())

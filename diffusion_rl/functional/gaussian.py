@@ -1,0 +1,31 @@
+"""A diagonal Gaussian: one sampler step, or a VAE's posterior."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """N(mean, std^2), with `mean` [B, C, H, W] and a `std` that broadcasts to it."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __getitem__(self, rows: Tensor) -> "Gaussian":
+        return Gaussian(self.mean.index_select(0, rows), self.std.index_select(0, rows))
+
+    def sample(self, noise: Tensor) -> Tensor:
+        return self.mean + self.std * noise
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        """[B]: -(x - mean)^2 / (2 std^2) - log(std sqrt(2 pi)), as a mean over dimensions (Black et al. 2023)."""
+        density = -0.5 * ((x - self.mean) / self.std) ** 2 - self.std.log() - 0.5 * math.log(2 * math.pi)
+        return density.flatten(1).mean(1)
+
+    def kl(self, other: "Gaussian") -> Tensor:
+        """[B]: KL(self || other) = ((m1 - m2)^2 / s2^2 + r - 1 - log r) / 2, r = s1^2 / s2^2; a mean over dimensions."""
+        ratio = (self.std / other.std) ** 2
+        divergence = 0.5 * (((self.mean - other.mean) / other.std) ** 2 + (ratio - 1 - ratio.log()))
+        return divergence.flatten(1).mean(1)

@@ -1,0 +1,1 @@
+"""The model families behind one interface, with their adapters, tokens and exports."""

@@ -1,0 +1,95 @@
+"""Between our schedules and diffusers' scheduler configs, so that loss, sampler and export share one."""
+
+import inspect
+from typing import Any
+
+import diffusers
+import torch
+
+from diffusion_rl.config.model import SchedulerConfig
+from diffusion_rl.errors import InputError
+from diffusion_rl.functional.betas import make_betas, zero_terminal_snr
+from diffusion_rl.functional.flow import FlowSchedule
+from diffusion_rl.functional.schedule import DiscreteSchedule, Schedule
+
+NEW_MODEL = {"_class_name": "DDIMScheduler", "beta_schedule": "squaredcos_cap_v2", "clip_sample": True}
+
+_FLOW = "FlowMatchEulerDiscreteScheduler"
+_UNSUPPORTED = ("thresholding", "use_dynamic_shifting", "invert_sigmas", "shift_terminal", "sigma_data")
+_STOCK_NAMES = {"quadratic": "scaled_linear", "cosine": "squaredcos_cap_v2"}
+
+
+def resolve_scheduler(saved: dict[str, Any], settings: SchedulerConfig) -> dict[str, Any]:
+    """The checkpoint's scheduler config with the user's settings over it."""
+    for name in _UNSUPPORTED:
+        if saved.get(name):
+            raise InputError(f"the checkpoint's scheduler uses {name}, which is not supported")
+    changes = settings.model_dump(exclude_none=True)
+    was_flow = saved.get("_class_name") == _FLOW
+    if changes.get("prediction_type", "flow" if was_flow else None) == "flow":
+        changes.pop("prediction_type", None)
+        for name in changes.keys() - {"shift", "num_train_timesteps"}:
+            raise InputError(f"scheduler.{name} does not apply to a flow schedule")
+        return {**(saved if was_flow else {}), **changes, "_class_name": _FLOW}
+    if was_flow:
+        raise InputError("scheduler.prediction_type: a flow model cannot be given a diffusion schedule")
+    if "shift" in changes:
+        raise InputError("scheduler.shift applies to flow schedules alone")
+    if not changes:
+        return saved
+    if "zero_terminal_snr" in changes:
+        changes["rescale_betas_zero_snr"] = changes.pop("zero_terminal_snr")
+        if settings.zero_terminal_snr:
+            changes.setdefault("timestep_spacing", "trailing")
+    resolved = {**saved, **changes, "_class_name": "DDIMScheduler"}
+    if beta_keys := changes.keys() & {"beta_schedule", "beta_start", "beta_end", "num_train_timesteps"}:
+        name = resolved.get("beta_schedule", "linear")
+        if saved.get("trained_betas") and "beta_schedule" not in changes:
+            raise InputError(
+                f"scheduler.{min(beta_keys)} needs scheduler.beta_schedule: the checkpoint lists its betas"
+            )
+        resolved.update(beta_schedule=_STOCK_NAMES.get(name, name), trained_betas=None)
+        if resolved["beta_schedule"] in ("squaredcos_cap_v2", "jsd") and beta_keys & {"beta_start", "beta_end"}:
+            raise InputError(f"scheduler.beta_start and beta_end do not apply to the {name} schedule")
+        if name in ("jsd", "sigmoid"):  # which DDIMScheduler lacks
+            resolved.update(trained_betas=_betas(resolved).tolist(), beta_schedule="linear")
+    return resolved
+
+
+def _betas(config: dict[str, Any]) -> torch.Tensor:
+    if config.get("trained_betas"):
+        return torch.tensor(config["trained_betas"], dtype=torch.float64)
+    defaults = {"beta_schedule": "linear", "num_train_timesteps": 1000, "beta_start": 1e-4, "beta_end": 0.02}
+    try:
+        return make_betas(*(config.get(name, default) for name, default in defaults.items()))
+    except ValueError as error:
+        raise InputError(f"the checkpoint's scheduler: {error}") from None
+
+
+def build_schedule(config: dict[str, Any]) -> Schedule:
+    if config.get("_class_name") == _FLOW:
+        return FlowSchedule(config.get("num_train_timesteps", 1000), config.get("shift", 1.0))
+    alpha_bar, prediction_type = (1 - _betas(config)).cumprod(0), config.get("prediction_type", "epsilon")
+    if config.get("rescale_betas_zero_snr"):
+        if prediction_type == "epsilon":
+            raise InputError("scheduler.zero_terminal_snr needs scheduler.prediction_type v_prediction or sample")
+        alpha_bar = zero_terminal_snr(alpha_bar)
+    return DiscreteSchedule(
+        alpha_bar,
+        prediction_type,
+        spacing=config.get("timestep_spacing", "leading"),
+        steps_offset=config.get("steps_offset", 0),
+        ends_clean=config.get("set_alpha_to_one", True),
+        clip=config.get("clip_sample_range", 1.0) if config.get("clip_sample", True) else None,
+        learned_variance=config.get("variance_type") == "learned_range",
+    )
+
+
+def stock_scheduler(config: dict[str, Any]) -> Any:
+    """The diffusers scheduler to export: the checkpoint's own class unless the schedule was changed."""
+    name = "DDPMScheduler" if config.get("variance_type") == "learned_range" else config["_class_name"]
+    accepted = inspect.signature(getattr(diffusers, name)).parameters
+    scheduler = getattr(diffusers, name)(**{key: value for key, value in config.items() if key in accepted})
+    # Keys of other schedulers stay, as they do in diffusers, for `DDIMScheduler.from_config`.
+    scheduler.register_to_config(**{key: value for key, value in config.items() if not key.startswith("_")})
+    return scheduler

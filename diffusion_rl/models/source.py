@@ -1,0 +1,82 @@
+"""Files and networks from a folder or the hub. Missing weights are an error, never a random network."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+from diffusion_rl.config.parsing import read_json
+from diffusion_rl.errors import InputError
+
+
+@contextmanager
+def loading(what: str, advice: str = "") -> Iterator[None]:
+    """Report whatever a library raises while it fetches and reads weights as bad input."""
+    try:
+        yield
+    except (InputError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:400] or type(error).__name__
+        raise InputError(f"cannot load {what}: {reason}{advice and '. '}{advice}") from error
+
+
+def fingerprint(network: torch.nn.Module, settings: str) -> str:
+    """A hash of the weights and `settings`, for keying caches of the network's outputs."""
+    digest = hashlib.sha256(settings.encode())
+    for tensor in network.state_dict().values():
+        digest.update(tensor.float().cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Source:
+    """A checkpoint: a local folder or a hub id."""
+
+    name: str
+    revision: str | None = None
+
+    def json(self, file: str) -> dict[str, Any] | None:
+        """The contents of a JSON file, or None if the checkpoint has no such file."""
+        if Path(self.name).is_dir():
+            path = Path(self.name, file)
+            return read_json(path) if path.is_file() else None
+        if Path(self.name).exists():
+            raise InputError(f"{self.name} is a single file; give a folder in the library's own layout")
+        with loading(self.name, "It is not a folder here, so it was taken for a hub id"):
+            try:
+                return read_json(hf_hub_download(self.name, file, revision=self.revision))
+            except EntryNotFoundError as error:
+                if isinstance(error, LocalEntryNotFoundError):
+                    raise
+                return None
+
+    def network(self, kind: Any, subfolder: str = "", unused: tuple[str, ...] = (), **options: Any) -> Any:
+        """A frozen diffusers or transformers model, in fp32 unless told otherwise."""
+        is_diffusers = kind.__module__.startswith("diffusers")
+        options = {"torch_dtype" if is_diffusers else "dtype": torch.float32, **options}
+        with loading(what := f"{self.name} {subfolder}".strip()):
+            network, report = kind.from_pretrained(
+                self.name, subfolder=subfolder, revision=self.revision, output_loading_info=True, **options
+            )
+        if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
+            raise InputError(f"{what} lacks {len(missing)} weights of a {type(network).__name__}, such as {missing[0]}")
+        return network.eval().requires_grad_(False)
+
+    def tokenizer(self, kind: Any, subfolder: str = "") -> Any:
+        with loading(what := f"the tokenizer of {self.name} {subfolder}".strip()):
+            tokenizer = kind.from_pretrained(self.name, subfolder=subfolder, revision=self.revision)
+        if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # what transformers makes of missing files
+            raise InputError(f"{what} has no vocabulary")
+        return tokenizer
+
+    def scheduler(self) -> dict[str, Any]:
+        if saved := self.json("scheduler/scheduler_config.json") or self.json("scheduler_config.json"):
+            return saved
+        raise InputError(f"{self.name} has no scheduler_config.json")

@@ -1,0 +1,18 @@
+"""Look up users' classes and functions by `package.module:name`."""
+
+import importlib
+import os
+import sys
+
+from diffusion_rl.errors import InputError
+
+
+def find(reference: str) -> object:
+    """Import the module, from the working directory too, and return the object without calling it."""
+    module, _, name = reference.partition(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, SyntaxError) as error:
+        raise InputError(f"cannot import {reference}: {error}") from None

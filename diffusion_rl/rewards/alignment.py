@@ -1,0 +1,106 @@
+"""Prompt alignment: the BERTScore recall of a caption of the image (Black et al. 2023)."""
+
+import io
+import pickle
+from typing import Any, NoReturn
+
+import torch
+import transformers
+from torch import Tensor
+
+from diffusion_rl.config.rewards import CaptionConfig, LlavaServer, LocalCaptioner, OpenAICaptioner
+from diffusion_rl.errors import InputError
+from diffusion_rl.functional.metrics import bertscore_recall
+from diffusion_rl.models.source import Source
+from diffusion_rl.pictures import encode, to_pil
+from diffusion_rl.processes import chunks
+from diffusion_rl.rewards.base import Reward
+from diffusion_rl.rewards.captioners import LocalModel, OpenAIEndpoint
+from diffusion_rl.rewards.http import request
+
+# The layers that the bert-score package uses.
+_LAYERS = {
+    "deberta-xlarge-mnli": 40,
+    "deberta-large-mnli": 18,
+    "roberta-large": 17,
+    "roberta-base": 10,
+    "bert-base-uncased": 9,
+    "distilbert-base-uncased": 5,
+}
+
+
+class BertScore:
+    def __init__(self, name: str, layer: int | None) -> None:
+        self.layer = layer or _LAYERS.get(name.rpartition("/")[2], 0)
+        if not self.layer:
+            raise InputError(f"scorer_layer is needed for {name}; it is known only for {', '.join(_LAYERS)}")
+        self.network = Source(name).network(transformers.AutoModel, unused=("pooler.",))
+        self.tokenizer = Source(name).tokenizer(transformers.AutoTokenizer)
+        if self.layer > (layers := self.network.config.num_hidden_layers):
+            raise InputError(f"scorer_layer = {self.layer}: {name} has {layers} layers")
+
+    def _tokens(self, text: str) -> Tensor:
+        # As in bert-score, RoBERTa's first word gets the leading space that its other words have.
+        prefix = " " if self.network.config.model_type == "roberta" else ""
+        ids = self.tokenizer(prefix + text.strip(), truncation=True, max_length=512, return_tensors="pt").input_ids
+        return self.network(ids.to(self.network.device), output_hidden_states=True).hidden_states[self.layer][0]
+
+    @torch.no_grad()
+    def recall(self, candidates: list[str], references: list[str]) -> list[float]:
+        """The start and end markers of a reference are not scored, and an empty candidate scores 0."""
+        tokens = {text: self._tokens(text) for text in {*candidates, *references}}
+        return [
+            float(bertscore_recall(tokens[candidate], tokens[reference][1:-1])) if candidate.strip() else 0.0
+            for candidate, reference in zip(candidates, references, strict=True)
+        ]
+
+
+class CaptionScore(Reward):
+    def __init__(self, config: CaptionConfig, captioner: LocalCaptioner | OpenAICaptioner) -> None:
+        self.config = config
+        self.describe = LocalModel(captioner) if isinstance(captioner, LocalCaptioner) else OpenAIEndpoint(captioner)
+        self.scorer = BertScore(config.scorer, config.scorer_layer)
+
+    def __call__(self, images: Tensor, prompts: list[str]) -> list[float]:
+        references = [self.config.reference.replace("{prompt}", prompt) for prompt in prompts]
+        return self.scorer.recall(self.describe(to_pil(images), self.config.question), references)
+
+    def to(self, device: torch.device) -> None:
+        self.describe.to(device)
+        self.scorer.network.to(device)
+
+
+class _PlainDataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError("only plain data is read")
+
+
+class LlavaServerScore(Reward):
+    def __init__(self, config: CaptionConfig, server: LlavaServer) -> None:
+        if config.offload:
+            raise InputError("offload has no effect, because the LLaVA-server holds the networks")
+        self.config, self.server = config, server
+
+    def __call__(self, images: Tensor, prompts: list[str]) -> list[float]:
+        batches = zip(chunks(to_pil(images), 16), chunks(prompts, 16), strict=True)
+        return [score for batch in batches for score in self._ask(*batch)]
+
+    def _ask(self, images: Any, prompts: Any) -> list[float]:
+        body = {
+            "images": [encode(image, "JPEG", quality=80) for image in images],
+            "queries": [[self.config.question] for _ in images],
+            "answers": [[self.config.reference.replace("{prompt}", prompt)] for prompt in prompts],
+        }
+
+        def parse(reply: bytes) -> list[float]:
+            recall = _PlainDataUnpickler(io.BytesIO(reply)).load()["recall"]
+            return [float(row[0] if isinstance(row, list) else row) for row, _ in zip(recall, images, strict=True)]
+
+        headers = {"Content-Type": "application/octet-stream"}
+        return request(self.server.url, pickle.dumps(body, 4), self.server.timeout, self.server.retries, parse, headers)
+
+
+def alignment_reward(config: CaptionConfig) -> Reward:
+    if isinstance(config.captioner, LlavaServer):
+        return LlavaServerScore(config, config.captioner)
+    return CaptionScore(config, config.captioner)

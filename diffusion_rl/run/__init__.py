@@ -1,0 +1,1 @@
+"""Wires configs to objects: the only layer that knows all the others."""

@@ -1,0 +1,1 @@
+"""Where progress is shown."""

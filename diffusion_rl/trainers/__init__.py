@@ -1,0 +1,1 @@
+"""What to train, on what, with which loss. The loop that runs them is in `engine`."""

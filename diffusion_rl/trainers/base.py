@@ -1,0 +1,82 @@
+"""The interface between a trainer and the loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from pydantic import BaseModel
+from torch import Tensor, nn
+
+from diffusion_rl.config.base import Section
+from diffusion_rl.config.stage import Stage
+from diffusion_rl.models.base import DiffusionModel
+from diffusion_rl.models.inputs import Inputs
+from diffusion_rl.processes import Processes
+from diffusion_rl.rewards.collection import Rewards
+
+
+@dataclass(frozen=True)
+class Update:
+    """One optimiser update."""
+
+    batches: Iterable[Any]
+    """This process's micro-batches, each of which is passed to `loss`."""
+    size: int
+    """Loss terms over all processes: the loop divides their sum by this."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    histograms: dict[str, list[float]] = field(default_factory=dict)
+
+
+class Trainer(ABC):
+    """Subclass this for `"type": "package.module:Class"`."""
+
+    Settings: ClassVar[type[BaseModel]] = Section
+    """The model of the `trainer` section's other keys."""
+
+    rewards: Rewards | None = None
+
+    def __init__(self, settings: Any, config: Stage, model: DiffusionModel, processes: Processes) -> None:
+        self.settings, self.config, self.model, self.processes = settings, config, model, processes
+
+    @abstractmethod
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """What trains, by its name in the model. Called once, while the model is in fp32 on the CPU."""
+
+    def prepare(self) -> None:
+        """Open the data and check what can be checked. The model is on its device, with its starting weights."""
+        return None
+
+    @abstractmethod
+    def updates(self, step: int) -> Iterator[Update]:
+        """The updates that follow the first `step`, without end."""
+
+    @abstractmethod
+    def loss(self, batch: Any) -> dict[str, Tensor]:
+        """A value for each term of a micro-batch, under "loss" and under any other name to log."""
+
+    def after_step(self, lr: float) -> None:
+        """Called after each update that was applied, before the EMA moves."""
+        return None
+
+    def updates_per_epoch(self) -> float:
+        return 1
+
+    def samples_per_update(self) -> float:
+        return self.config.train.batch_size
+
+    def validation(self) -> Update | None:
+        """Held-out micro-batches, whose mean loss repeats exactly."""
+        return None
+
+    def held_out(self, count: int) -> Iterator[Inputs]:
+        """Up to `count` inputs in batches, with their real images if any, the same on every process."""
+        prompts = self.config.sample.preview_prompts or [""]
+        yield Inputs([prompts[index % len(prompts)] for index in range(count)])
+
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and JSON values to resume from. Every process is called, and the first one's are saved."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        return None
