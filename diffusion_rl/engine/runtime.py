@@ -1,7 +1,9 @@
 """The device and the processes, through accelerate."""
 
 import atexit
+import ctypes
 import os
+import platform
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -31,7 +33,17 @@ def start_runtime() -> Runtime:
             f"WORLD_SIZE is {launched}, but the processes did not connect; use torchrun or accelerate launch"
         )
     device = torch.device("cpu") if state.device.type == "cpu" else torch.empty(0, device=state.device).device
+    if device.type == "cpu":
+        _keep_freed_memory()
     return Runtime(device, Processes(state.process_index, state.num_processes))
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc hands each large tensor's pages back to the kernel, and faults them in again for the next."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 2**20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
 
 
 @atexit.register

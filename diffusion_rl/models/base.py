@@ -135,6 +135,8 @@ class DiffusionModel(ABC):
                 if isinstance(layer, nn.Linear | nn.Conv2d) and not layer.weight.requires_grad:
                     layer.to(self.storage_dtype(name))
             network.to(device)
+            if name in self.denoiser_names and device.type == "cpu" and dtype == torch.bfloat16:
+                torch.nn.Module.to(network, memory_format=torch.channels_last)  # type: ignore[call-overload]
         for encoder in self.text.values():
             encoder.vectors.to(device)
         self._prompt_cache.clear()

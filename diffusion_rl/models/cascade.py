@@ -45,7 +45,7 @@ class Cascade(DiffusionModel):
 
     @classmethod
     def load(cls, source: Source, config: Sections) -> DiffusionModel:
-        index = source.json("model_index.json") or {}
+        index = source.json("model_index.json")
         count = sum(name.startswith("unet_") for name in index)
         unets = [source.network(UNet2DModel if i else UNet2DConditionModel, f"unet_{i}") for i in range(count)]
         settings = {name: index[name] for name in ("image_encoder", "blur_probability")}

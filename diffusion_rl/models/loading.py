@@ -55,12 +55,12 @@ def _load_pretrained(config: Sections) -> DiffusionModel:
     source = Source(config.model.pretrained, config.model.revision)
     if source.revision and Path(source.name).is_dir():
         raise InputError(f"model.revision does not apply to the folder {source.name}")
-    if (index := source.json("model_index.json")) is None:
+    if not Path(source.name, "model_index.json").exists() and any(Path(source.name).glob("*.json")):
         raise InputError(
             f"model.pretrained: {source.name} has no model_index.json, so it is not a diffusers pipeline. "
             "To start from a run or an exported LoRA, name its base model here and the folder in load.path"
         )
-    if (family := index.get("_class_name")) not in _FAMILIES:
+    if (family := source.json("model_index.json").get("_class_name")) not in _FAMILIES:
         stock = ", ".join(name for name in _FAMILIES if name.endswith("Pipeline"))
         raise InputError(f"model.pretrained: {source.name} is a {family}, which is not supported; these are: {stock}")
     return _FAMILIES[family](source, config)

@@ -20,7 +20,7 @@ class PixelModel(DiffusionModel):
     @classmethod
     def load(cls, source: Source, config: Sections) -> DiffusionModel:
         scheduler = resolve_scheduler(source.scheduler(), config.scheduler)
-        unet = source.network(UNet2DModel, "unet" if source.json("unet/config.json") else "")
+        unet = source.network(UNet2DModel, source.find("unet/config.json", "config.json")[0].rpartition("/")[0])
         if unet.config.in_channels not in (1, 3) or not isinstance(unet.config.sample_size, int):
             raise InputError(f"{source.name} does not draw square grey or colour images")
         return cls(unet, scheduler)

@@ -27,7 +27,7 @@ class StableDiffusion3(LatentModel):
     def load(cls, source: Source, config: Sections) -> DiffusionModel:
         text = {f"text_encoder{s}": TextEncoder.load(source, s, CLIPTextModelWithProjection) for s in ("", "_2")}
         model = cls(source, config, source.network(SD3Transformer2DModel, "transformer"), text, "transformer")
-        if config.model.t5 and source.json(f"{_T5}/config.json"):
+        if config.model.t5 and source.json("model_index.json").get(_T5, [None])[0]:
             model.networks[_T5] = source.network(T5EncoderModel, _T5, dtype="auto")
             model.t5_tokenizer = source.tokenizer(AutoTokenizer, "tokenizer_3")
         return model

@@ -28,7 +28,7 @@ class StableDiffusionXL(LatentModel):
             "text_encoder_2": TextEncoder.load(source, "_2", CLIPTextModelWithProjection),
         }
         model = cls(source, config, source.network(UNet2DConditionModel, "unet"), text)
-        model.zero_empty_prompt = (source.json("model_index.json") or {}).get("force_zeros_for_empty_prompt", True)
+        model.zero_empty_prompt = source.json("model_index.json").get("force_zeros_for_empty_prompt", True)
         return model
 
     def encode_prompts(self, prompts: list[str]) -> Condition:

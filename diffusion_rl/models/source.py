@@ -2,14 +2,14 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError
 
 from diffusion_rl.config.parsing import read_json
 from diffusion_rl.errors import InputError
@@ -23,7 +23,7 @@ def loading(what: str, advice: str = "") -> Iterator[None]:
     except (InputError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        reason = " ".join(str(error).split())[:400] or type(error).__name__
+        reason = " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__
         raise InputError(f"cannot load {what}: {reason}{advice and '. '}{advice}") from error
 
 
@@ -42,20 +42,24 @@ class Source:
     name: str
     revision: str | None = None
 
-    def json(self, file: str) -> dict[str, Any] | None:
-        """The contents of a JSON file, or None if the checkpoint has no such file."""
-        if Path(self.name).is_dir():
-            path = Path(self.name, file)
-            return read_json(path) if path.is_file() else None
-        if Path(self.name).exists():
+    def json(self, *files: str) -> dict[str, Any]:
+        """The contents of the first of these JSON files that the checkpoint has."""
+        return read_json(self.find(*files)[1])
+
+    def find(self, *files: str) -> tuple[str, str | Path]:
+        """The name and local path of the first of `files` that the checkpoint has."""
+        if Path(self.name).is_file():
             raise InputError(f"{self.name} is a single file; give a folder in the library's own layout")
-        with loading(self.name, "It is not a folder here, so it was taken for a hub id"):
-            try:
-                return read_json(hf_hub_download(self.name, file, revision=self.revision))
-            except EntryNotFoundError as error:
-                if isinstance(error, LocalEntryNotFoundError):
-                    raise
-                return None
+        if Path(self.name).is_dir():
+            for file in files:
+                if (path := Path(self.name, file)).is_file():
+                    return file, path
+            raise InputError(f"{self.name} has no {' or '.join(files)}")
+        with loading(f"{' or '.join(files)} of {self.name}", "It is no folder here, so it was taken for a hub id"):
+            for file in files[:-1]:
+                with suppress(EntryNotFoundError):
+                    return file, hf_hub_download(self.name, file, revision=self.revision)
+            return files[-1], hf_hub_download(self.name, files[-1], revision=self.revision)
 
     def network(self, kind: Any, subfolder: str = "", unused: tuple[str, ...] = (), **options: Any) -> Any:
         """A frozen diffusers or transformers model, in fp32 unless told otherwise."""
@@ -77,6 +81,4 @@ class Source:
         return tokenizer
 
     def scheduler(self) -> dict[str, Any]:
-        if saved := self.json("scheduler/scheduler_config.json") or self.json("scheduler_config.json"):
-            return saved
-        raise InputError(f"{self.name} has no scheduler_config.json")
+        return self.json("scheduler/scheduler_config.json", "scheduler_config.json")

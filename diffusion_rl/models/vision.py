@@ -69,12 +69,12 @@ def load_vision(name: str) -> VisionModel:
         return load_open_clip(architecture, tag)
     source = Source(name)
     prefix = "local-dir" if Path(name).is_dir() else "hf-hub"
-    config = source.json("config.json") or {}
+    config = source.json("config.json", "open_clip_config.json")
     if "model_type" in config:
         return _load_transformers(source, config)
     if "architecture" in config:
         return _load_timm(name, prefix, config)
-    if source.json("open_clip_config.json"):
+    if "model_cfg" in config:
         return load_open_clip(f"{prefix}:{name}", "")
     raise InputError(f"{name} is not a timm, transformers or open_clip model")
 
@@ -85,9 +85,9 @@ def load_open_clip(architecture: str, pretrained: str) -> VisionModel:
     own_weights = ":" in architecture
     name = architecture if own_weights else f"{architecture}/{pretrained}"
     with loading(f"the open_clip model {name}"):
-        if not own_weights and open_clip.get_pretrained_cfg(architecture, pretrained).get("quick_gelu"):
-            if not open_clip.get_model_config(architecture).get("quick_gelu"):  # open_clip only warns
-                raise InputError(f"{name} would score wrongly: these weights need {architecture}-quickgelu")
+        needs_quick_gelu = not own_weights and open_clip.get_pretrained_cfg(architecture, pretrained).get("quick_gelu")
+        if needs_quick_gelu and not open_clip.get_model_config(architecture).get("quick_gelu"):  # open_clip only warns
+            raise InputError(f"{name} would score wrongly: these weights need {architecture}-quickgelu")
         network = open_clip.create_model(architecture, None if own_weights else pretrained, require_pretrained=True)
     settings = network.visual.preprocess_cfg
     size = settings["size"] if isinstance(settings["size"], int) else settings["size"][0]
