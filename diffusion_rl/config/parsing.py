@@ -16,6 +16,7 @@ _STRING = r'"(?:[^"\\]|\\.)*+"?'
 _COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _TRAILING_COMMA = re.compile(rf"({_STRING}|[\[{{,]\s*+,)|,(?=\s*+[\]}}])", re.DOTALL)
 _BRACKET = re.compile(rf"{_STRING}|[\[\]{{}}]", re.DOTALL)
+_WRONG_QUOTES = tuple("'\u201c\u201d\u2018\u2019")
 
 
 def parse_json(text: str) -> Any:
@@ -36,7 +37,7 @@ def read_json(path: str | Path) -> dict[str, Any]:
         raw = parse_json(text)
     except json.JSONDecodeError as error:
         found = text[error.pos : error.pos + 20].partition("\n")[0]
-        hint = "; JSON needs straight double quotes" if found[:1] in tuple("'“”‘’") else ""
+        hint = "; JSON needs straight double quotes" if found[:1] in _WRONG_QUOTES else ""
         hint = "; write a backslash as \\\\ or /" if "escape" in error.msg else hint
         where = f"line {error.lineno}, column {error.colno}"
         raise InputError(f"{path}: {where}: {error.msg}, found {found or 'the end'!r}{hint}") from None

@@ -16,7 +16,8 @@ def json_schema() -> dict[str, Any]:
     for name in ("output_dir", "load"):
         del stage[name]
     for name in stage.keys() - {"name"}:
-        stage[name] = _loosen(stage[name], {"type": "null"})
+        # pydantic leaves out a description that the section's docstring repeats.
+        stage[name] = _loosen(stage[name] | {"description": Config.model_fields[name].description}, {"type": "null"})
     train = definitions["TrainConfig"]["properties"]
     train["ema"] = _loosen(train["ema"], {"const": True})
     for name in ("lr_schedule", "optimizer"):

@@ -69,9 +69,9 @@ class Sections(Section):
                 raise ValueError(f"data: the {self.trainer.type} trainer needs folder, webdataset or shapes data")
             if self.trainer.scale_v_loss and self.scheduler.prediction_type not in (None, "v_prediction"):
                 raise ValueError("trainer.scale_v_loss needs scheduler.prediction_type v_prediction")
-        if isinstance(cascade := self.unet.architecture, CascadeArchitecture):
-            if not cascade.image_encoder and not (isinstance(self.data, WebDatasetConfig) and self.data.embeddings):
-                raise ValueError("a cascade needs data.embeddings or unet.architecture.image_encoder")
+        stored = isinstance(self.data, WebDatasetConfig) and self.data.embeddings
+        if isinstance(cascade := self.unet.architecture, CascadeArchitecture) and not (stored or cascade.image_encoder):
+            raise ValueError("a cascade needs data.embeddings or unet.architecture.image_encoder")
         ranked = self.has_validation or (isinstance(self.trainer, DDPOConfig) and self.evaluate)
         if self.exports_best and not (ranked and self.train.keep_best):
             raise ValueError(

@@ -28,7 +28,7 @@ class ImageData(ABC):
 
     @abstractmethod
     def read(self, *splits: str) -> Iterator[Example]:
-        """One pass over the first of `splits` that is not empty: the same on every process, with no random transform."""
+        """One pass over the first of `splits` that is not empty: alike on every process, with no random transform."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}

@@ -11,7 +11,7 @@ from diffusion_rl.functional.randomness import generator
 from diffusion_rl.pictures import encode
 
 _COLORS = {"red": (230, 50, 50), "green": (50, 200, 80), "blue": (60, 100, 240), "yellow": (240, 220, 50)}
-_CORNERS = {
+_CORNERS: dict[str, list[tuple[float, float]]] = {
     "square": [(-0.85, -0.85), (0.85, -0.85), (0.85, 0.85), (-0.85, 0.85)],
     "triangle": [(0, -1), (1, 0.85), (-1, 0.85)],
     "cross": [

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def stop_requests() -> Iterator[list[str]]:
-    """Yield the list of signals received. A second Ctrl-C stops at once, except under a launcher, which repeats the first."""
+    """Yield the signals received. A second Ctrl-C stops at once, except under a launcher, which repeats the first."""
     received: list[str] = []
 
     def handle(number: int, _frame: object) -> None:

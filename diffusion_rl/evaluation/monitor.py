@@ -76,7 +76,7 @@ class Monitor:
     def __call__(self, step: int) -> dict[str, float]:
         is_reference = step == 0 and self.against_start
         self.latest = self.reference if is_reference else self._describe(real=False)
-        scores = {}
+        scores: dict[str, float] = {}
         if "reward" in self.latest.table:
             rewards = self.latest.table["reward"]
             scores |= {"reward": float(rewards.mean()), "reward_stderr": _standard_error(rewards)}

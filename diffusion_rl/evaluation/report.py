@@ -34,6 +34,7 @@ polyline { fill: none; stroke: #2563c9; stroke-width: 1.6 } circle { fill: #2563
 td, th { padding: .2em .7em; text-align: right; border-bottom: 1px solid #e4e8ee }
 pre { background: #f5f6f8; padding: 1em; white-space: pre-wrap } small { color: #566070 }
 """
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _COLLAPSED_DIVERSITY = 0.5
 _PICTURE_WIDTH = 2048
 
@@ -47,7 +48,7 @@ def write_report(folder: RunFolder) -> Path:
     )
     page = (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">"
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         f"<title>{name}</title><style>{_STYLE}</style><h1>{name}</h1>{body}</html>"
     )
     with atomic(folder.report, durable=False) as partial:
@@ -76,7 +77,8 @@ def summarize(folder: RunFolder) -> tuple[list[str], list[str]]:
         before, after = pair
         facts.append(
             f"Reward on held-out seeds: {before['eval/reward']:.4f} before, {after['eval/reward']:.4f} after step "
-            f"{after['step']} (gain {after['eval/reward_gain']:+.4f}, standard error {after['eval/reward_gain_stderr']:.4f})."
+            f"{after['step']} (gain {after['eval/reward_gain']:+.4f}, "
+            f"standard error {after['eval/reward_gain_stderr']:.4f})."
         )
     if pair := ends("eval/drift"):
         facts.append(
@@ -116,8 +118,7 @@ def _run(folder: RunFolder) -> str:
 def _pictures(folder: RunFolder) -> str:
     previews, exported, figures = folder.previews(), _exported_step(folder), []
     steps = sorted(previews)
-    for step in sorted({*steps[:1], *steps[len(steps) // 2 :][:1], *steps[-1:], *({exported} & set(steps))} - {None}):
-        assert step is not None
+    for step in sorted({*steps[:1], *steps[len(steps) // 2 :][:1], *steps[-1:], *(x for x in steps if x == exported)}):
         with Image.open(previews[step]) as image:
             image.thumbnail((_PICTURE_WIDTH, 4 * _PICTURE_WIDTH))
             kind = "PNG" if image.width < 1200 else "JPEG"

@@ -25,7 +25,7 @@ class Gaussian:
         return density.flatten(1).mean(1)
 
     def kl(self, other: "Gaussian") -> Tensor:
-        """[B]: KL(self || other) = ((m1 - m2)^2 / s2^2 + r - 1 - log r) / 2, r = s1^2 / s2^2; a mean over dimensions."""
+        """[B]: KL(self || other) = ((m1 - m2)^2 / s2^2 + r - 1 - log r) / 2, r = (s1 / s2)^2, as a mean like above."""
         ratio = (self.std / other.std) ** 2
         divergence = 0.5 * (((self.mean - other.mean) / other.std) ** 2 + (ratio - 1 - ratio.log()))
         return divergence.flatten(1).mean(1)

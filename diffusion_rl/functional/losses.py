@@ -67,7 +67,7 @@ def variational_bound(schedule: DiscreteSchedule, output: Tensor, x0: Tensor, x:
 
 
 def pixel_log_likelihood(model: Gaussian, x0: Tensor) -> Tensor:
-    """[B]: mean log of the mass in each pixel's 8-bit bin of [-1, 1]; the outer bins are open (Ho et al. 2020, eq. 13)."""
+    """[B]: mean log-mass of each pixel's 8-bit bin of [-1, 1]; the outer bins are open (Ho et al. 2020, eq. 13)."""
     upper = torch.where(x0 > 0.999, 1, torch.special.ndtr((x0 + 1 / 255 - model.mean) / model.std))
     lower = torch.where(x0 < -0.999, 0, torch.special.ndtr((x0 - 1 / 255 - model.mean) / model.std))
     return (upper - lower).clamp(min=1e-12).log().flatten(1).mean(1)

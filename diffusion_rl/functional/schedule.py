@@ -109,7 +109,7 @@ class DiscreteSchedule(Schedule):
         return torch.cat([t.long(), torch.tensor([-1 if self.ends_clean else 0])])
 
     def step_variances(self, t: Tensor, t_next: Tensor) -> tuple[Tensor, Tensor]:
-        """beta = 1 - a / a' and the posterior's beta (1 - a') / (1 - a), with a = alpha_bar(t), a' = alpha_bar(t_next)."""
+        """beta = 1 - a / a' and the posterior's beta (1 - a') / (1 - a); a and a' are alpha_bar at t and t_next."""
         (alpha, sigma), (alpha_next, sigma_next) = self.coefficients(t), self.coefficients(t_next)
         # In this form nothing cancels at the smallest timesteps, where alpha is nearly 1.
         beta = (sigma**2 - (alpha / alpha_next * sigma_next) ** 2).clamp(min=0) * (t != t_next).view(-1, 1, 1, 1)

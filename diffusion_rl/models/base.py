@@ -98,7 +98,8 @@ class DiffusionModel(ABC):
         """Encode `inputs`. In training, `augment` holds a generator a row for the model's own augmentations."""
         if not self.text:
             return {}
-        prompts = [next(iter(self.text.values())).expand(*pair) for pair in _with_generators(inputs.prompts, augment)]
+        expand = next(iter(self.text.values())).expand
+        prompts = [expand(prompt, augment[row] if augment else None) for row, prompt in enumerate(inputs.prompts)]
         rows = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
         with self.autocast():
             if self.cache_prompts:
@@ -135,8 +136,8 @@ class DiffusionModel(ABC):
                 if isinstance(layer, nn.Linear | nn.Conv2d) and not layer.weight.requires_grad:
                     layer.to(self.storage_dtype(name))
             network.to(device)
-            if name in self.denoiser_names and device.type == "cpu" and dtype == torch.bfloat16:
-                torch.nn.Module.to(network, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            if device.type == "cpu":  # the layout that its convolutions work in
+                torch.nn.Module.to(network, memory_format=torch.channels_last)
         for encoder in self.text.values():
             encoder.vectors.to(device)
         self._prompt_cache.clear()
@@ -158,7 +159,3 @@ class DiffusionModel(ABC):
 
     def pipeline_settings(self) -> dict[str, Any]:
         return {}
-
-
-def _with_generators(prompts: list[str], generators: Sequence[Generator] | None) -> list[tuple[str, Generator | None]]:
-    return list(zip(prompts, generators or [None] * len(prompts), strict=True))

@@ -26,7 +26,7 @@ def matching_layers(network: Any, targets: list[str]) -> list[str]:
 
 def add_lora(network: Any, layers: list[str], rank: int, alpha: float) -> None:
     """Give the named layers frozen adapters that change nothing yet."""
-    config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=layers, init_lora_weights="gaussian")  # type: ignore[arg-type]
+    config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=layers, init_lora_weights="gaussian")
     try:
         with warnings.catch_warnings(action="ignore"):
             peft.inject_adapter_in_model(config, network)

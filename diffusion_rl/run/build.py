@@ -1,6 +1,7 @@
 """From a stage's config to a trainer that is ready to run."""
 
 import logging
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +52,7 @@ def begin() -> Runtime:
     for library in (diffusers, transformers):
         library.utils.logging.disable_progress_bar()
         library.utils.logging.set_verbosity_error()  # missing weights, which they warn of, are errors here
+    warnings.filterwarnings("ignore", ".*local_dir_use_symlinks")  # which diffusers passes to the hub's client
     return runtime
 
 

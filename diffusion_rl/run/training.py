@@ -43,7 +43,7 @@ def train(config: Config, *, resume: bool = False, overwrite: bool = False, allo
     with explained_failures(), folder.locked() if is_main else nullcontext():
         runtime.processes.wait()
         earlier = _earlier_run(config, stages, resume, overwrite)
-        checkpoints = [earlier and latest_checkpoint(earlier / stage.name) for stage in stages]
+        checkpoints = [latest_checkpoint(earlier / stage.name) if earlier else None for stage in stages]
         first = _first_unfinished(stages, checkpoints)
         if earlier and not checkpoints[first]:
             log.info("%s has no complete checkpoint yet, so it starts afresh", earlier / stages[first].name)
@@ -66,7 +66,7 @@ def train(config: Config, *, resume: bool = False, overwrite: bool = False, allo
 def _earlier_run(config: Config, stages: list[Stage], resume: bool, overwrite: bool) -> Path | None:
     """The folder to resume from, if any. Refuses to start on top of a run unless told to."""
     own, load = Path(config.output_dir), config.load
-    occupied = [path for folder in (own, *(x.output_dir for x in stages)) for path in RunFolder(folder).contents()]
+    occupied = [path for part in (config, *stages) for path in RunFolder(part.output_dir).contents()]
     earlier = own if resume else None
     if load and load.resume and not (resume and occupied):
         earlier = _load_path(config)
@@ -131,8 +131,8 @@ def _first_unfinished(stages: list[Stage], checkpoints: list[Checkpoint | None])
             for later in stages[index + 1 :]:
                 if any(checkpoints) and Checkpoints(RunFolder(later.output_dir).checkpoints).steps():
                     raise InputError(
-                        f"stage {stage.name} would train again, but stage {later.name} has started from its old result; "
-                        f"restore its length, or move {later.output_dir} away"
+                        f"stage {stage.name} would train again, but stage {later.name} has started from its old "
+                        f"result; restore its length, or move {later.output_dir} away"
                     )
             return index
         log.info("stage %s is finished", stage.name)

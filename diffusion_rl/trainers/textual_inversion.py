@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import islice
 
 import torch
-from torch import Generator, nn
+from torch import Generator, Tensor, nn
 
 from diffusion_rl.config.trainer import TextualInversionConfig, TokenConfig
 from diffusion_rl.data.examples import Example
@@ -79,16 +79,24 @@ class TextualInversionTrainer(SupervisedTrainer):
 
 
 def _add_token(encoder: TextEncoder, token: TokenConfig) -> None:
-    if token.placeholder in encoder.placeholders:
-        if unused := token.changed("initializer", "vectors"):
+    if token.placeholder not in encoder.placeholders:
+        encoder.add(token.placeholder, _initial_vectors(encoder, token))
+    elif unused := token.changed("initializer", "vectors"):
+        # A resumed run loads the very vectors that these settings once gave.
+        loaded = encoder.vectors[encoder.placeholders.index(token.placeholder)]
+        initial = _initial_vectors(encoder, token) if token.initializer else None
+        if initial is None or initial.shape != loaded.shape or not torch.allclose(initial, loaded, atol=1e-6):
             raise InputError(f"trainer.tokens: {token.placeholder} is already loaded, so its {unused[0]} has no effect")
-        return
+
+
+def _initial_vectors(encoder: TextEncoder, token: TokenConfig) -> Tensor:
+    """With more vectors than words the words repeat; with fewer, neighbours are averaged."""
     if token.initializer is None:
         raise InputError(f"trainer.tokens: {token.placeholder} is new, so it needs an initializer")
     words = encoder.word_vectors(token.initializer)
     count = token.vectors or len(words)
     if count > encoder.tokenizer.model_max_length - 2:
         raise InputError(f"trainer.tokens: the {count} vectors of {token.placeholder} do not fit in a prompt")
-    # With more vectors than words the words repeat; with fewer, neighbours are averaged.
-    fewer = [part.mean(0) for part in words.tensor_split(count)] if count < len(words) else None
-    encoder.add(token.placeholder, torch.stack(fewer) if fewer else words[torch.arange(count) % len(words)])
+    if count < len(words):
+        return torch.stack([part.mean(0) for part in words.tensor_split(count)])
+    return words[torch.arange(count) % len(words)]
