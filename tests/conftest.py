@@ -1,0 +1,77 @@
+import functools
+import logging
+import os
+import shutil
+
+import huggingface_hub.constants
+import pytest
+import torch
+from hypothesis import settings
+
+from tests import tiny
+from tests.helpers import ROOT, write_pictures
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, tmp_path, monkeypatch, caplog):
+    """Each test works in its own folder, on the CPU unless it is marked gpu, and offline unless it is marked slow."""
+    from accelerate import PartialState
+
+    monkeypatch.chdir(tmp_path)
+    caplog.set_level(logging.INFO, "diffusion_rl")
+    environment = {
+        "XDG_CACHE_HOME": str(tmp_path / "cache"),
+        "HF_HOME": huggingface_hub.constants.HF_HOME,
+        "PYTHONPATH": os.fspath(ROOT),
+        "OMP_NUM_THREADS": "1",
+        "ACCELERATE_USE_CPU": str("gpu" not in request.keywords),
+        "WANDB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+    }
+    if "slow" not in request.keywords:
+        environment["HF_HUB_OFFLINE"] = "1"
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    PartialState._reset_state()
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    """The folder of a tiny model with random weights, by its name in `tiny`."""
+
+    @functools.cache
+    def build(name):
+        folder = tmp_path_factory.mktemp(name)
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            getattr(tiny, name)(folder)
+        return str(folder)
+
+    return build
+
+
+@pytest.fixture
+def editable(built, tmp_path):
+    return lambda name: shutil.copytree(built(name), tmp_path / f"own-{name}")
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    return str(write_pictures(tmp_path_factory.mktemp("pictures"), 10))
+
+
+@pytest.fixture
+def make(built, pictures):
+    """A short run's config for a trainer and a model family, as a dict, with sections merged over it."""
+    return functools.partial(tiny.config, built, pictures)

@@ -1,0 +1,128 @@
+from collections import Counter
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from diffusion_rl import InputError
+from diffusion_rl.functional.randomness import normal
+from diffusion_rl.sampling import seeds
+from tests import plugins
+from tests.helpers import assert_same, build, column, distance, stock_image, stock_pipeline, train, weights
+
+FAST = {"group_size": 4, "window": {"size": 2}}
+SGD = {"optimizer": "SGD", "lr": 1.0, "max_grad_norm": False}
+RECORDED = {"rewards": [{"type": "tests.plugins:recorded"}]}
+
+
+@pytest.mark.parametrize("family", ["pixel", "sd", "sd3"])
+@pytest.mark.parametrize("options", [{}, FAST], ids=["plain", "fast"])
+def test_the_first_update_is_on_policy(make, family, options):
+    run = train(make("ddpo", family, trainer=options | {"kl_weight": 0.1}, sample={"steps": 4}, train={"max_steps": 2}))
+    assert column(run, "ratio_deviation")[0] < 1e-5 < column(run, "ratio_deviation")[1]
+    assert column(run, "clip_fraction")[0] == 0
+    assert column(run, "kl")[0] == 0 < column(run, "kl")[1]
+    assert len(column(run, "reward/mean")) == 1 and column(run, "grad_norm")[0] > 0
+
+
+@pytest.mark.parametrize("options", [{}, FAST], ids=["plain", "fast"])
+def test_batch_sizes_change_nothing(make, options):
+    raw = make("ddpo", trainer=options | {"clip_range": 10}, sample={"steps": 4}, train=SGD | {"max_steps": 2})
+    one = train(raw, output_dir="one", train={"micro_batch_size": 1}, sample={"batch_size": 3})
+    assert_same(weights(one), weights(train(raw)), 1e-5)
+    assert distance(weights(one), build(raw).start) > 1e-3
+
+
+def test_a_rollout_is_the_stock_pipelines_image(make, built):
+    sample = {"steps": 4, "negative_prompt": "blur"}
+    trainer = build(make("ddpo", trainer=RECORDED, data={"prompts": ["a cat"]}, sample=sample)).trainer
+    next(trainer.updates(0))
+    latents, later_noise = normal(seeds([0], 0, "group", 0), (4, 8, 8)), seeds([0], 0, "sample", 0)
+    options = {"latents": latents, "generator": later_noise, "eta": 1.0, "negative_prompt": "blur"}
+    assert_close(plugins.seen[-1][0][:1], stock_image(stock_pipeline(built("sd")), **options), atol=1e-4, rtol=0)
+
+
+def test_a_group_shares_all_but_its_window(make):
+    trainer = build(make("ddpo", trainer=FAST | RECORDED, sample={"steps": 6})).trainer
+    rows = []
+    trainer.model.denoiser.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0]) // 2))
+    next(trainer.updates(0))
+    latents, starts = trainer.trajectories.latents, trainer.trajectories.starts[::4].tolist()
+    assert [len(latents[:, offset].unique(dim=0)) for offset in range(3)] == [2, 8, 8]
+    assert len(set(plugins.seen[-1][1][:4])) == 1
+    assert sum(rows) == sum(start + 1 + 4 * (5 - start) for start in starts)
+
+
+def test_sharing_a_forward_pass_keeps_the_gradient(make):
+    built = build(make("ddpo", trainer=FAST, sample={"steps": 4}, train={"micro_batch_size": 64}))
+    (batch,) = next(built.trainer.updates(0)).batches
+    apart = type(batch)([[term] for state in batch.states for term in state], False)
+    losses = (built.trainer.loss(x)["loss"].sum() for x in (batch, apart))
+    assert len(batch.states) < len(apart.states)
+    assert_close(*(torch.autograd.grad(loss, list(built.parameters.values())) for loss in losses))
+
+
+def test_inner_epochs_and_timestep_fraction(make):
+    options = {"inner_epochs": 2, "timestep_fraction": 0.5}
+    updates = build(make("ddpo", trainer=options, sample={"steps": 5})).trainer.updates(0)
+    epoch = [next(updates) for _ in range(4)]
+    for one_pass in (epoch[:2], epoch[2:]):
+        terms = [term for update in one_pass for batch in update.batches for state in batch.states for term in state]
+        assert Counter(sample for sample, _ in set(terms)) == dict.fromkeys(range(8), 2)
+    assert ["reward/mean" in update.metrics for update in [*epoch, next(updates)]] == [True, False, False, False, True]
+
+
+@pytest.mark.parametrize("options", [{}, {"group_size": 4, "window": {}}], ids=["plain", "fast"])
+def test_the_reward_rises(make, options):
+    # A random network steers a flow, whereas as a noise predictor it only saturates the pixels.
+    raw = make("ddpo", "pixel", scheduler={"prediction_type": "flow"}, sample={"batch_size": 32, "size": 4})
+    settings = {"max_steps": 15, "batch_size": 32, "micro_batch_size": 64, "lr": 1e-3}
+    sections = {"trainer": options | {"samples_per_epoch": 32}, "unet": {"lora": None}, "train": settings}
+    run = train(raw, evaluate={"samples": 32, "metrics": []}, **sections)
+    assert column(run, "eval/reward_gain")[-1] > 3 * column(run, "eval/reward_gain_stderr")[-1] > 0
+
+
+def test_the_kl_term_limits_drift(make):
+    raw = make("ddpo", "pixel", unet={"lora": None}, train={"max_steps": 11, "batch_size": 8, "lr": 3e-4})
+    free, held = train(raw), train(raw, output_dir="held", trainer={"kl_weight": 1000})
+    assert column(held, "kl")[-1] < column(free, "kl")[-1] / 3
+
+
+def test_constant_rewards_teach_nothing(make, caplog):
+    run = train(make("ddpo", "pixel", trainer={"rewards": [{"type": "tests.plugins:constant"}]}))
+    assert column(run, "grad_norm") == [0, 0, 0] and "all equal" in caplog.text
+
+
+def test_normalised_rewards_ignore_scale(make):
+    def update(scale, normalize):
+        rewards = [{"type": "tests.plugins:brightness", "options": {"scale": scale}}, {"type": "tests.plugins:redness"}]
+        trainer = build(make("ddpo", "pixel", trainer={"rewards": rewards, "normalize_rewards": normalize})).trainer
+        assert {"reward/brightness", "reward/redness"} <= next(trainer.updates(0)).metrics.keys()
+        return trainer.advantages
+
+    assert_close(update(1, True), update(100, True))
+    assert not torch.allclose(update(1, False), update(100, False), atol=0.1)
+
+
+def test_each_prompt_is_encoded_once(make):
+    trainer, calls = build(make("ddpo")).trainer, []
+    trainer.model.text["text_encoder"].network.register_forward_hook(lambda *_: calls.append(1))
+    for update, _ in zip(trainer.updates(0), range(3), strict=False):
+        trainer.loss(update.batches[0])
+    assert len(calls) == len(["a cat", "a dog", ""])
+
+
+@pytest.mark.parametrize(
+    ("family", "sections", "message"),
+    [
+        ("pixel", {"sample": {"guidance_scale": 3}}, "unconditional"),
+        ("pixel", {"sample": {"steps": 1}}, "no step adds noise"),
+        ("sd", {"data": None}, "prompts are needed"),
+        ("sd", {"sample": {"size": 15}}, "multiple of 2"),
+        ("sd", {"unet": {"lora": {"targets": ["to_z"]}}}, "to_z"),
+        ("new", {}, "needs a trained model"),
+    ],
+)
+def test_what_the_model_cannot_do_is_refused(make, family, sections, message):
+    with pytest.raises(InputError, match=message):
+        train(make("ddpo", family, **sections), **({"data": None} if family == "new" else {}))

@@ -1,0 +1,107 @@
+"""The code that GPUs run: on meta tensors and in half precision here, and on CUDA where there is one."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from diffusion_rl.engine.checkpoints import Checkpoints
+from diffusion_rl.engine.optimizer import Optimizer
+from diffusion_rl.engine.runtime import Runtime
+from diffusion_rl.processes import Processes
+from diffusion_rl.run import build as building
+from diffusion_rl.sampling import generate, seeds
+from tests.helpers import assert_same, build, column, parse, train, weights
+
+aten = torch.ops.aten
+EVERYTHING = {"offset_noise": 0.1, "input_perturbation": 0.1, "timestep_sampling": "loss_aware"}
+FAST = {"group_size": 4, "window": {}, "kl_weight": 1}
+CASES = [
+    *(("ddpo", family, FAST) for family in ("pixel", "sdxl", "sd3")),
+    ("ddpo", "sd", {}),
+    *(("sft", family, EVERYTHING) for family in ("sd", "sd3", "cascade")),
+    ("textual_inversion", "sdxl", {}),
+]
+IDS = [f"{kind}-{family}" for kind, family, _ in CASES]
+
+
+class LikeAGpu(TorchDispatchMode):
+    """Refuses to mix meta and CPU tensors, as CUDA does. What is read back from the device is made up."""
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        options = options or {}
+        tensors = [x for x in tree_leaves((arguments, options)) if isinstance(x, torch.Tensor)]
+        if any(x.is_meta for x in tensors):
+            first = tensors[0]
+            if operation is aten._local_scalar_dense.default:
+                return 0.5 if first.is_floating_point() else False if first.dtype == torch.bool else 0
+            if operation is aten._to_copy.default and options.get("device") == torch.device("cpu"):
+                return torch.rand(first.shape).to(options.get("dtype", first.dtype))
+            may_mix = first.is_meta and operation in (aten.index.Tensor, aten.index_put_.default, aten.copy_.default)
+            assert may_mix or all(x.is_meta or x.ndim == 0 for x in tensors), f"{operation} mixes devices"
+        return operation(*arguments, **options)
+
+
+def test_the_stand_in_catches_a_tensor_left_on_the_cpu():
+    with LikeAGpu(), pytest.raises(AssertionError, match="mixes devices"):
+        torch.ones(2, device="meta") * torch.ones(2)
+
+
+@pytest.mark.parametrize(("kind", "family", "options"), CASES, ids=IDS)
+def test_a_step_leaves_no_tensor_on_the_cpu(make, monkeypatch, kind, family, options):
+    config = parse(make(kind, family, trainer=options, train={"ema": True}, sample={"steps": 2})).resolved_stages()[0]
+    autocast = torch.autocast  # which knows no meta device
+    monkeypatch.setattr(torch, "autocast", lambda _=None, **__: autocast("cpu", enabled=False))
+    with LikeAGpu():
+        built = building.build(config, building.fixed({}), Runtime(torch.device("meta"), Processes()))
+        trainer, optimizer = built.trainer, Optimizer(built.parameters, config.train, Processes(), False)
+        loss = trainer.loss(next(trainer.updates(0)).batches[0])["loss"]
+        optimizer.backward(loss.sum())
+        optimizer.step(0.1, True)
+        trainer.after_step(0.1)
+        with optimizer.averaged():
+            optimizer.update_average()
+            images = generate(trainer.model, config.sample, next(trainer.held_out(1)), seeds([0]))
+    assert loss.is_meta and optimizer.updates_applied == 1 and images.is_cpu
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("kind", ["ddpo", "sft", "textual_inversion"])
+def test_what_trains_stays_fp32(make, kind, precision):
+    raw = make(kind, train={"precision": precision, "ema": True, "max_steps": 2}, sample={"previews": 1, "steps": 2})
+    train(raw, train={"max_steps": 1})
+    files = (train(raw, resume=True) / "checkpoints/step-00000002").glob("*.safetensors")
+    assert {x.dtype for file in files for x in load_file(file).values() if x.is_floating_point()} == {torch.float32}
+    assert build(raw).trainer.model.denoiser.conv_in.weight.element_size() == 2 and None not in column("run", "loss")
+
+
+def test_fp16_finds_its_loss_scale_and_then_trains_like_fp32(make, monkeypatch, caplog):
+    scaler = torch.amp.GradScaler
+    monkeypatch.setattr(
+        torch.amp, "GradScaler", lambda *a, **k: scaler(*a, init_scale=2.0**30, backoff_factor=0.25, **k)
+    )
+    raw = make("sft", "pixel", train={"max_steps": 10, "lr": 1e-30})
+    half, full = train(raw, train={"precision": "fp16"}), train(raw, output_dir="full")
+    assert column(half, "grad_norm")[:5] == [None] * 5 and "not finite" not in caplog.text
+    assert column(half, "grad_norm")[-1] == pytest.approx(column(full, "grad_norm")[-1], rel=0.02)
+    assert 1 < Checkpoints(half / "checkpoints").latest().state()["optimizer"]["scaler"]["scale"] < 2**22
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "family", "options"), CASES, ids=IDS)
+def test_cuda_agrees_with_the_cpu(make, monkeypatch, caplog, kind, family, options):
+    raw = make(kind, family, trainer=options, train={"optimizer": "SGD", "tf32": False, "max_steps": 1})
+    on_gpu = train(raw, sample={"previews": 2})
+    assert "1 x cuda" in caplog.text
+    monkeypatch.setattr(building, "start_runtime", lambda: Runtime(torch.device("cpu"), Processes()))
+    assert_same(weights(on_gpu), weights(train(raw, output_dir="cpu")), 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+@pytest.mark.parametrize(("kind", "family", "options"), CASES, ids=IDS)
+def test_cuda_trains_and_resumes_in_half_precision(make, kind, family, options, precision):
+    raw = make(kind, family, trainer=options, train={"precision": precision, "ema": True}, sample={"previews": 2})
+    train(raw)
+    assert column(train(raw, resume=True, train={"max_steps": 20}), "grad_norm")[-1] > 0

@@ -1,0 +1,118 @@
+"""Every trainer on every family, against the stock pipelines."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+from diffusion_rl import InputError
+from diffusion_rl.cli import main
+from diffusion_rl.models.loading import load_model
+from tests.helpers import (
+    assert_same_image,
+    build,
+    distance,
+    load_export,
+    open_model,
+    our_image,
+    parse,
+    stock_image,
+    stock_pipeline,
+    train,
+    weights,
+)
+
+STOCK = ["pixel", "sd", "sdxl", "sd3"]
+FOUR_STEPS = {"steps": 4}
+PAIRS = [
+    *((trainer, family) for trainer in ("ddpo", "sft") for family in STOCK),
+    *(("textual_inversion", family) for family in ("sd", "sdxl")),
+]
+
+
+@pytest.mark.parametrize(("trainer", "family"), PAIRS)
+def test_the_export_gives_the_trainers_image_in_a_stock_pipeline(make, built, trainer, family):
+    raw = make(trainer, family, sample=FOUR_STEPS, train={"max_steps": 2, "lr": 0.05})
+    prompt = "a <x>" if trainer == "textual_inversion" else "a cat"
+    before = our_image(build(raw).trainer.model, parse(raw).sample, prompt)
+    if trainer != "textual_inversion":
+        assert_same_image(before, stock_image(stock_pipeline(built(family))))
+    after = our_image(*open_model(run := train(raw)), prompt)
+    assert (after - before).abs().max() > 0.01
+    assert_same_image(after, stock_image(load_export(built(family), run / "export"), prompt))
+    assert_same_image(after, our_image(*open_model(run / "export"), prompt))
+
+
+@pytest.mark.parametrize("family", ["sd", "sdxl", "sd3"])
+@pytest.mark.parametrize("lora", [{"rank": 2, "alpha": 6}, None], ids=["lora", "whole"])
+def test_text_encoders_train_and_export(make, built, family, lora):
+    sections = {"trainer": {"train_text_encoder": True}, "unet": {"lora": lora}, "sample": FOUR_STEPS}
+    run = train(raw := make("sft", family, **sections), train={"max_steps": 2})
+    text = {name: x.detach() for name, x in build(raw).parameters.items() if name.startswith("text_encoder")}
+    assert distance(text, weights(run)) > 1e-3
+    assert_same_image(our_image(*open_model(run)), stock_image(load_export(built(family), run / "export")))
+
+
+@pytest.mark.parametrize("family", ["sd", "sdxl"])
+def test_the_kohya_export_has_the_same_effect(make, built, family):
+    sections = {"trainer": {"train_text_encoder": True}, "unet": {"lora": {"kohya_export": True}}}
+    run = train(make("sft", family, sample=FOUR_STEPS, **sections))
+    pipeline = stock_pipeline(built(family))
+    pipeline.load_lora_weights(tensors := load_file(run / "export/kohya/lora.safetensors"))
+    assert_same_image(our_image(*open_model(run)), stock_image(pipeline))
+    assert tensors["lora_unet_down_blocks_1_attentions_0_transformer_blocks_0_attn1_to_out_0.alpha"] == 6
+
+
+def test_a_changed_schedule_reaches_the_export(make, built):
+    scheduler = {"prediction_type": "v_prediction", "zero_terminal_snr": True}
+    run = train(make("sft", scheduler=scheduler, unet={"lora": None}, sample=FOUR_STEPS))
+    pipeline = stock_pipeline(run / "export")
+    assert pipeline.scheduler.config.prediction_type == "v_prediction" and pipeline.scheduler.alphas_cumprod[-1] == 0
+    assert_same_image(our_image(*open_model(run)), stock_image(pipeline))
+
+
+def test_sd3_without_t5(make, built):
+    config, pipeline = parse(make("sft", "sd3", model={"t5": False}, sample=FOUR_STEPS)), stock_pipeline(built("sd3"))
+    pipeline.text_encoder_3 = None
+    assert_same_image(our_image(load_model(config), config.sample), stock_image(pipeline))
+
+
+@pytest.mark.parametrize("family", ["new", "new_text", "new_flow", "cascade"])
+def test_new_models_sample_alike_from_the_run_and_the_export(make, pictures, family):
+    run = train(make("sft", family, sample={"previews": 2}, train={"max_steps": 2, "ema": True}))
+    given = {"new_text": ["--prompt", "a cat"], "cascade": ["--image", f"{pictures}/000.png"]}.get(family, [])
+    for source, output in ((run, "a"), (run / "export", "b")):
+        assert main(["sample", str(source), "--count", "2", "--output", output, *given]) == 0
+    first, second = ([Image.open(path).tobytes() for path in sorted(Path(x).iterdir())] for x in "ab")
+    assert first == second and len(set(first)) > 1
+
+
+def test_an_unsupported_family_is_refused_by_name(make):
+    Path("flux").mkdir()
+    Path("flux/model_index.json").write_text(json.dumps({"_class_name": "FluxPipeline"}))
+    with pytest.raises(InputError, match="FluxPipeline, which is not supported"):
+        train(make("sft", model={"pretrained": "flux"}))
+
+
+def test_missing_weights_are_an_error(make, editable):
+    tensors = load_file(path := (folder := editable("sd")) / "text_encoder/model.safetensors")
+    save_file(dict(list(tensors.items())[1:]), path)
+    with pytest.raises(InputError, match="lacks 1 weights"):
+        train(make("sft", model={"pretrained": str(folder)}))
+
+
+def test_gradient_checkpointing_keeps_the_gradients(make):
+    def gradients(on):
+        built = build(make("sft", unet={"gradient_checkpointing": on}))
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+            loss = built.trainer.loss(next(built.trainer.updates(0)).batches[0])["loss"].sum()
+        return torch.autograd.grad(loss, list(built.parameters.values())), len(kept)
+
+    (plain, many), (checkpointed, few) = gradients(False), gradients(True)
+    assert_close(plain, checkpointed)
+    assert any(x.any() for x in checkpointed) and few < many / 2

@@ -1,0 +1,97 @@
+"""Two CPU processes against one."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from diffusion_rl.config.root import merge
+from tests.helpers import assert_same, column, train, weights, write_config, write_pictures, write_shards
+
+SGD = {"optimizer": "SGD", "lr": 0.1, "batch_size": 4}
+# One launch runs many configs, because starting is what takes the time.
+DRIVER = """
+import json, os, sys
+from pathlib import Path
+import torch
+from diffusion_rl.cli import main
+from diffusion_rl.models.base import DiffusionModel
+
+def counted(model, x, *rest, forward=DiffusionModel.forward):
+    rows[-1] += len(x) * torch.is_grad_enabled()
+    return forward(model, x, *rest)
+
+DiffusionModel.forward, rows = counted, []
+for command in json.loads(sys.argv[1]):
+    rows.append(0)
+    if code := main(command):
+        sys.exit(code)
+Path(f"rows-{os.environ['RANK']}.json").write_text(json.dumps(rows))
+"""
+
+
+def launch(*commands, **environment):
+    Path("driver.py").write_text(DRIVER)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    environment |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
+    inherited = {name: value for name, value in os.environ.items() if name != "ACCELERATE_USE_CPU"}
+    command = [*torchrun, "--nproc-per-node", "2", "driver.py", json.dumps(commands)]
+    return subprocess.run(command, env=inherited | environment, capture_output=True, text=True, timeout=280)
+
+
+def training(name, raw, *flags):
+    return ["train", "--config", write_config(merge(raw, {"output_dir": name}), f"{name}.json"), *flags]
+
+
+def test_two_processes_equal_one(make, built):
+    busy = {"sample": {"previews": 3}, "evaluate": {"samples": 5, "features": built("classifier")}}
+    policy = {"clip_range": 10, "kl_weight": 0.1}
+    cases = {
+        "sft": make("sft", train=SGD | {"ema": True}, data={"splits": {"train": 0.7, "val": 0.3}}, **busy),
+        "tokens": make("textual_inversion", train=SGD),
+        "plain": make("ddpo", train=SGD, trainer=policy | {"per_prompt_stats": {"min_count": 2}}, **busy),
+        "groups": make("ddpo", train=SGD, trainer=policy | {"group_size": 2, "window": {}}),
+        "split": make("ddpo", "pixel", train=SGD, trainer=policy | {"group_size": 8, "window": {"size": 2}}),
+    }
+    shards = make("sft", "new", data=write_shards([2, 9, 3]), train={"max_steps": 8})
+    result = launch(*(training(name, raw) for name, raw in cases.items()), training("streamed", shards))
+    assert result.returncode == 0, result.stderr
+    first, second = (json.loads(Path(f"rows-{rank}.json").read_text()) for rank in range(2))
+    assert first == second and first[:2] == [6, 6] and len(column("streamed", "loss")) == 8
+    for name, raw in cases.items():
+        alone = train(raw, output_dir=f"{name}-alone")
+        assert_same(weights(name), weights(alone), 1e-5)
+        for metric in ("reward/mean", "validation/loss", "eval/reward", "eval/kid_mean"):
+            assert column(name, metric) == pytest.approx(column(alone, metric), rel=1e-3, abs=1e-5)
+    # Saved between two updates of one rollout, and continued by one process.
+    longer = merge(cases["plain"], {"train": {"max_steps": 5}})
+    assert_same(weights(train(longer, output_dir="plain", resume=True)), weights(train(longer)), 1e-5)
+
+
+@pytest.mark.slow
+def test_one_process_is_continued_by_two_and_sets_are_scored_by_two(make, built):
+    raw = make("ddpo", train=SGD | {"max_steps": 5}, trainer={"clip_range": 10, "inner_epochs": 2})
+    train(raw, output_dir="two", train={"max_steps": 3})
+    write_pictures("real", 70), write_pictures("fake", 40, first=70)
+    evaluate = ["evaluate", "--real", "real", "--fake", "fake", "--features", built("classifier"), "--json"]
+    result = launch(training("two", raw, "--resume"), evaluate)
+    assert result.returncode == 0, result.stderr
+    assert_same(weights("two"), weights(train(raw)), 1e-5)
+    alone = subprocess.check_output(
+        [sys.executable, "-m", "diffusion_rl", *evaluate], env=os.environ | {"XDG_CACHE_HOME": "other"}
+    )
+    assert json.loads(result.stdout) == json.loads(alone)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["raise", "crash"])
+def test_one_failing_process_ends_the_run(make, how):
+    raw = make("ddpo", "pixel", trainer={"rewards": [{"type": "tests.plugins:Flaky", "options": {"how": how}}]})
+    result = launch(training("run", raw), FAIL_AT="3", FAIL_RANK="1")
+    assert result.returncode != 0
+    assert (
+        ("reward Flaky failed" in result.stderr) == Path("run/checkpoints/step-00000002").exists() == (how == "raise")
+    )

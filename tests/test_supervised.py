@@ -1,0 +1,126 @@
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from diffusion_rl import InputError
+from diffusion_rl.models.inputs import Inputs
+from diffusion_rl.trainers import supervised
+from tests.helpers import assert_same, build, column, picture, train, weights, write_pictures
+
+SGD = {"optimizer": "SGD", "lr": 0.1, "max_grad_norm": False}
+SPLIT = {"splits": {"train": 0.7, "val": 0.3}}
+
+
+def first_losses(trainer, step=0):
+    return torch.cat([trainer.loss(batch)["loss"] for batch in next(trainer.updates(step)).batches]).detach()
+
+
+@pytest.mark.parametrize("family", ["new", "new_flow", "cascade"])
+def test_the_validation_loss_falls(make, family):
+    run = train(make("sft", family, data=SPLIT, train={"max_steps": 15, "lr": 3e-3}))
+    assert column(run, "validation/loss")[-1] < 0.9 * column(run, "validation/loss")[0]
+
+
+@pytest.mark.parametrize("kind", ["sft", "textual_inversion"])
+def test_a_short_last_micro_batch_is_weighted_by_its_count(make, kind):
+    raw = make(kind, trainer={"offset_noise": 0.1, "input_perturbation": 0.1}, train=SGD)
+    assert_same(weights(train(raw, output_dir="three", train={"micro_batch_size": 3})), weights(train(raw)), 1e-6)
+
+
+def test_validation_repeats_exactly_and_has_no_augmentation(make):
+    raw = make("sft", data=SPLIT, train={"lr": 1e-30, "max_steps": 1})
+    augmented = {"data": {"preprocessing": [{"type": "RandomVerticalFlip", "p": 1}]}, "trainer": {"caption_dropout": 1}}
+    losses = [column(run, "validation/loss") for run in (train(raw), train(raw, output_dir="b", **augmented))]
+    assert len({*losses[0], *losses[1]}) == 1 and column("run", "loss") != column("b", "loss")
+
+
+def test_noise_options_reach_the_input_and_the_target(make, monkeypatch):
+    def noises(**options):
+        def record(schedule, output, x0, noise, x, t, *rest):
+            alpha, sigma = schedule.coefficients(t)
+            seen.extend([noise, (x - alpha * x0) / sigma])
+            return output.mean((1, 2, 3))
+
+        seen = []
+        monkeypatch.setattr(supervised, "denoising_loss", record)
+        first_losses(build(make("sft", "pixel", trainer=options)).trainer)
+        return seen
+
+    plain, _ = noises()
+    target, mixed = noises(input_perturbation=0.1)
+    assert torch.equal(target, plain) and (mixed - target).std() == pytest.approx(0.1, rel=0.1)
+    target, mixed = noises(offset_noise=0.1)
+    assert_close(mixed, target, atol=1e-4, rtol=0)
+    assert (target - plain).std((2, 3)).max() < 1e-6 < (target - plain).abs().min()
+
+
+def test_min_snr_is_on_by_default(make):
+    default, five, off = (
+        first_losses(build(make("sft", "pixel", trainer=options, train={"batch_size": 64})).trainer)
+        for options in ({}, {"min_snr_gamma": 5}, {"min_snr_gamma": False})
+    )
+    assert torch.equal(default, five) and (five <= off).all() and (five < off).any()
+
+
+def test_loss_aware_sampling_is_importance_weighted(make):
+    def losses(**options):
+        # With this history both draw the same timestep, and only one corrects for its probability.
+        trainer = build(make("sft", "pixel", trainer=options)).trainer
+        trainer.loss_history = torch.ones(1000, 10) * (torch.arange(1000) == 700)[:, None]
+        return first_losses(trainer)
+
+    assert_close(losses(timestep_sampling="loss_aware") * 1000 * (0.999 + 1e-6), losses(timestep_sampling="uniform"))
+
+
+def test_class_images_are_drawn_once_and_weighted(make):
+    picture(0).save(write_pictures("class", 0) / "mine.png")
+
+    def losses(weight):
+        prior = {"prompt": "a dog", "path": "class", "images": 3, "weight": weight}
+        trainer = build(make("sft", trainer={"prior": prior})).trainer
+        return trainer.loss(next(trainer.updates(0)).batches[0])
+
+    once = losses(1)
+    written = {path: path.stat().st_mtime_ns for path in Path("class").iterdir()}
+    assert_close(losses(3)["loss"] - once["loss"], 2 * once["prior_loss"])
+    assert len(written) == 3 and written == {path: path.stat().st_mtime_ns for path in Path("class").iterdir()}
+
+
+def test_the_latent_cache_is_keyed_on_content_and_settings(make):
+    raw = make("sft", data={"path": str(write_pictures("own", 4)), "cache_dir": "latents"})
+
+    def losses_and_encodings(raw):
+        trainer, calls = build(raw).trainer, []
+        trainer.model.vae.encoder.register_forward_hook(lambda *_: calls.append(1))
+        return first_losses(trainer).tolist(), len(calls)
+
+    cold, encodings = losses_and_encodings(raw)
+    assert encodings == 4 and losses_and_encodings(raw) == (cold, 0)
+    picture(99).save("own/000.png")
+    edited, encodings = losses_and_encodings(raw)
+    assert encodings == 1 and edited != cold
+    raw["data"]["preprocessing"] = [{"type": "CenterCrop", "size": 8}]
+    assert losses_and_encodings(raw)[1] == 4
+
+
+def test_a_dropped_embedding_reaches_the_output_by_no_route(make):
+    def losses(dropout, embedding):
+        trainer = build(make("sft", "cascade", trainer={"caption_dropout": dropout})).trainer
+        trainer.model.complete = lambda x: Inputs(x.prompts, embedding.expand(len(x), -1), x.images)
+        return first_losses(trainer)
+
+    a, b = torch.eye(8)[:2]
+    assert torch.equal(losses(1, a), losses(1, b)) and not torch.equal(losses(0, a), losses(0, b))
+
+
+def test_the_mask_chooses_which_unets_train(make):
+    run = train(make("sft", "cascade", unet={"train_mask": [False, True]}))
+    assert {name.partition(".")[0] for name in weights(run)} == {"unet_1"}
+    assert (run / "export/unet_0").is_dir()
+
+
+def test_scale_v_loss_needs_a_v_model(make):
+    with pytest.raises(InputError, match="needs a v-prediction model"):
+        train(make("sft", trainer={"scale_v_loss": True}))

@@ -1,0 +1,147 @@
+"""Tiny checkpoints of every family, saved by the stock libraries, and short configs for them."""
+
+import json
+import string
+from itertools import pairwise
+
+import diffusers
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from diffusion_rl.config.root import merge
+
+SIZE = 16
+SD_BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
+BLOCKS = {"block_out_channels": (8, 16), "layers_per_block": 1, "norm_num_groups": 4}
+
+
+def tokenizer():
+    """Spells every word letter by letter, except "cat"."""
+    letters = string.ascii_lowercase + string.digits + string.punctuation
+    words = [*letters, *(f"{x}</w>" for x in letters), "ca", "cat</w>", "<|startoftext|>", "<|endoftext|>"]
+    vocab = {word: index for index, word in enumerate(words)}
+    return transformers.CLIPTokenizer(vocab=vocab, merges=[("c", "a"), ("ca", "t</w>")], model_max_length=32)
+
+
+def clip(kind=transformers.CLIPTextModel):
+    words = tokenizer()
+    shape = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    ids = {"bos_token_id": words.bos_token_id, "eos_token_id": words.eos_token_id}
+    return kind(
+        transformers.CLIPTextConfig(vocab_size=len(words), projection_dim=8, max_position_embeddings=32, **shape, **ids)
+    )
+
+
+def vae(**options):
+    kinds = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    return diffusers.AutoencoderKL(scaling_factor=0.7, **kinds, **BLOCKS, **options)
+
+
+def text_unet(**options):
+    kinds = {
+        "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D"),
+        "up_block_types": ("CrossAttnUpBlock2D", "UpBlock2D"),
+    }
+    return diffusers.UNet2DConditionModel(
+        SIZE // 2, attention_head_dim=2, mid_block_type=None, **kinds, **BLOCKS, **options
+    )
+
+
+def pixel(folder):
+    kinds = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
+    unet = diffusers.UNet2DModel(SIZE, **kinds, **BLOCKS)
+    diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(folder)
+
+
+def sd(folder):
+    # Like Stable Diffusion 1.x's own, this scheduler has no clip_sample key.
+    parts = vae(), clip(), tokenizer(), text_unet(cross_attention_dim=8), diffusers.PNDMScheduler(**SD_BETAS)
+    diffusers.StableDiffusionPipeline(*parts, None, None, requires_safety_checker=False).save_pretrained(folder)
+
+
+def sdxl(folder):
+    added = {"addition_embed_type": "text_time", "addition_time_embed_dim": 4}
+    unet = text_unet(cross_attention_dim=16, projection_class_embeddings_input_dim=32, **added)
+    text = clip(), clip(transformers.CLIPTextModelWithProjection), tokenizer(), tokenizer()
+    scheduler = diffusers.EulerDiscreteScheduler(timestep_spacing="leading", **SD_BETAS)
+    diffusers.StableDiffusionXLPipeline(vae(), *text, unet, scheduler, add_watermarker=False).save_pretrained(folder)
+
+
+def sd3(folder):
+    pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_lowercase]
+    t5 = transformers.T5Config(vocab_size=len(pieces), d_model=24, d_kv=4, d_ff=16, num_layers=1, num_heads=2)
+    diffusers.StableDiffusion3Pipeline(
+        diffusers.SD3Transformer2DModel(SIZE // 2, 2, 4, 2, 4, 2, 24, 8, 16, 4, 16),
+        diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+        vae(shift_factor=0.1),
+        *(part for _ in range(2) for part in (clip(transformers.CLIPTextModelWithProjection), tokenizer())),
+        transformers.T5EncoderModel(t5),
+        transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0),
+    ).save_pretrained(folder)
+
+
+def classifier(folder):
+    names = {"id2label": dict(enumerate(["tabby, cat", "dog", "crane", "crane, bird"]))}
+    shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.ViTConfig(image_size=SIZE, patch_size=4, initializer_range=0.5, **shape, **names)
+    transformers.ViTForImageClassification(config).save_pretrained(folder)
+    transformers.ViTImageProcessor(size={"height": SIZE, "width": SIZE}).save_pretrained(folder)
+
+
+def open_clip(folder):
+    import open_clip
+
+    shape = {
+        "embed_dim": 768,
+        "vision_cfg": {"image_size": 32, "patch_size": 16, "width": 16, "head_width": 8, "layers": 1},
+        "text_cfg": {"width": 8, "heads": 2, "layers": 1},
+    }
+    save_file(open_clip.CLIP(**shape).state_dict(), folder / "open_clip_model.safetensors")
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": shape}))
+
+
+def bert(folder):
+    vocab = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "image", "contains", "a", "cat", "dog", "red"]
+    shape = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(vocab), **shape)).save_pretrained(folder)
+    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(vocab)}).save_pretrained(folder)
+
+
+def aesthetic_head():
+    widths = [768, 1024, 128, 64, 16, 1]
+    layers = [torch.nn.Linear(*pair) for pair in pairwise(widths)]
+    spaced = [part for layer in layers[:3] for part in (layer, torch.nn.Identity())]
+    return torch.nn.ModuleDict({"layers": torch.nn.Sequential(*spaced, *layers[3:])})
+
+
+SMALL = {"widths": [8, 16], "heads": 2}
+TRAINERS = {
+    "ddpo": {"rewards": [{"type": "tests.plugins:brightness"}], "samples_per_epoch": 8},
+    "sft": {},
+    "textual_inversion": {"tokens": [{"placeholder": "<x>", "initializer": "dog"}], "templates": ["a {}"]},
+}
+
+
+def config(built, pictures, kind, family="sd", **sections):
+    """`family` is a checkpoint above, or a new model: "new", "new_text", "new_flow" or "cascade"."""
+    raw = {
+        "output_dir": "run",
+        "sample": {"steps": 3, "previews": 0},
+        "data": {"type": "folder", "path": pictures},
+        "trainer": {"type": kind, **TRAINERS[kind]},
+        "train": {"max_steps": 3, "batch_size": 4, "lr": 0.01, "precision": "fp32"},
+    }
+    if family == "cascade":
+        shape = {"unets": [SMALL, SMALL], "image_sizes": [8, SIZE], "embedding_dim": 8}
+        raw["unet"] = {"architecture": {"type": "cascade", "image_encoder": built("classifier"), **shape}}
+    elif family.startswith("new"):
+        text = {"text_encoder": {"width": 8, "layers": 1, "max_tokens": 8}} if family == "new_text" else {}
+        raw["unet"] = {"architecture": {"image_size": SIZE, **SMALL, **text}}
+        raw["scheduler"] = {"prediction_type": "flow"} if family == "new_flow" else {}
+    else:
+        raw["model"] = {"pretrained": built(family)}
+        raw["unet"] = {} if kind == "textual_inversion" else {"lora": {"rank": 2, "alpha": 6}}
+    if kind == "ddpo":
+        raw["data"] = None if family == "pixel" else {"type": "prompts", "prompts": ["a cat", "a dog"]}
+    return merge(raw, sections)
