@@ -99,6 +99,7 @@ def test_no_usable_data_is_an_early_error(make):
     with pytest.raises(InputError, match=r"own holds no images; looked .* \.jpg"):
         train(make("sft", data={"path": "own"}))
     (folder / "a.png").write_bytes(PNG)
+    (folder / "a.txt").write_text("\n")
     with pytest.raises(InputError, match="no image has a caption"):
         train(make("sft", data={"path": "own"}))
     write_tar("empty.tar", {"a.json": b"{}"})

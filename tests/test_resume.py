@@ -74,6 +74,17 @@ def test_shards_resume_in_mid_epoch(make, options):
     assert_same_run(train(raw, resume=True), train(raw, output_dir="unbroken"))
 
 
+def test_a_signal_during_the_last_assessment_is_not_lost(quick, monkeypatch):
+    def signalled(loop, _scores):
+        if loop.progress.step == 4:
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="stopped by SIGTERM"):
+        patch.setattr(Loop, "_note_best", signalled)
+        train(quick)
+    assert (train(quick, resume=True) / "export").exists() and len(column("run", "loss")) == 4
+
+
 def test_a_finished_run_is_extended(quick):
     train(quick, train={"max_steps": 3})
     assert_same_run(train(quick, load={"resume": True}), train(quick, output_dir="unbroken"))

@@ -73,7 +73,7 @@ def scan_folder(config: FolderConfig, read_captions: bool) -> list[Example]:
     for example in examined:
         if example.error:
             broken.add(example.error, len(images))
-    bare = [example.name for example in examples if example.caption is None]
+    bare = [example.name for example in examples if not example.caption]
     coverage = f", {len(examples) - len(bare)} with captions" if read_captions else ""
     log.info("%s: %d images%s, %d skipped", config.path, len(examples), coverage, broken.count)
     if read_captions and 0 < len(bare) < len(examples):

@@ -33,7 +33,7 @@ def open_images(
         return ListedData(draw_shapes(config, seed), config, model.size, seed, processes)
     assert isinstance(config, FolderConfig)
     data = ListedData(scan_folder(config, captions is not False), config, model.size, seed, processes)
-    if captions and not data.captions:
+    if captions and config.caption is None and not any(data.captions or []):
         raise InputError(
             f"{config.path}: no image has a caption; looked for NAME.txt beside each, metadata.jsonl and "
             "metadata.csv. data.caption gives them all one"

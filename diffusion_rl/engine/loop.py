@@ -102,6 +102,8 @@ class Loop:
                 raise RunError(f"stopped by {stop}. {self._save_to_resume()}")
             self._after_update()
         self._save()
+        if late := next(filter(None, self.processes.gather_objects(signals)), None):  # or the next stage would start
+            raise RunError(f"stopped by {late[0]}. {self._save_to_resume()}")
 
     def _finished(self) -> bool:
         return self.progress.step >= self.timetable.total or (self._over_drift() and self._stops_on_drift())

@@ -34,7 +34,8 @@ class Rewards:
         self.names = [config.label for config in configs]
         self.weights = torch.tensor([config.weight for config in configs], dtype=torch.float64)
         self.rewards: list[Reward] = []
-        self._pool = ThreadPoolExecutor(1, "reward")
+        # A new thread starts on GPU 0, whichever one its process uses.
+        self._pool = ThreadPoolExecutor(1, "reward", lambda: device.type == "cuda" and torch.cuda.set_device(device))
         for config in configs:
             try:
                 self.rewards.append(_BUILT_IN.get(config.type, CustomReward)(config))

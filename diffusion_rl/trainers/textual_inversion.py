@@ -55,7 +55,7 @@ class TextualInversionTrainer(SupervisedTrainer):
         captions = self.data.captions
         if captions is None:
             captions = [x.caption for x in islice(self.data.read("train"), _CAPTIONS_SEARCHED) if x.caption]
-        if templates is None and not captions and len(placeholders) == 1:
+        if templates is None and not any(captions) and len(placeholders) == 1:
             templates = "object"
         self.templates = TEMPLATES[templates] if isinstance(templates, str) else templates
         for placeholder in [] if self.templates else placeholders:
