@@ -53,6 +53,16 @@ def test_a_group_shares_all_but_its_window(make):
     assert sum(rows) == sum(start + 1 + 4 * (5 - start) for start in starts)
 
 
+@pytest.mark.parametrize(("tail", "expected"), [(None, [481, 321, 161, 1]), (2, [481, 161]), (0, [])])
+def test_a_short_tail_takes_longer_steps(make, tail, expected):
+    options = {"group_size": 8, "window": {"earliest": 1, "latest": 1, "tail_steps": tail}}
+    raw = make("ddpo", trainer=options, sample={"steps": 6}, scheduler={"num_train_timesteps": 960})
+    trainer, visited = build(raw).trainer, []
+    trainer.model.denoiser.register_forward_pre_hook(lambda _, inputs: visited.append(int(inputs[1][0])))
+    next(trainer.updates(0))
+    assert visited == [801, 641, *expected]
+
+
 def test_sharing_a_forward_pass_keeps_the_gradient(make):
     built = build(make("ddpo", trainer=FAST, sample={"steps": 4}, train={"micro_batch_size": 64}))
     (batch,) = next(built.trainer.updates(0)).batches

@@ -43,7 +43,9 @@ class WindowConfig(Section):
     size: Count = key(1, "Steps in the window.")
     earliest: Natural = key(0, "Each group's window starts at a random step from this one, counted from 0...")
     latest: Natural | None = key(None, "...to this one. Default: the last start that fits.")
-    tail_steps: Count | None = key(None, "Finish the image in at most so many steps after the window.")
+    tail_steps: Natural | None = key(
+        None, "Finish the image in at most so many steps after the window; 0 suits a window that ends almost clean."
+    )
 
 
 class DDPOConfig(Section):

@@ -53,7 +53,9 @@ class Rollout:
 
     def _tail(self, start: int) -> list[int]:
         first = start + self.width
-        count = min(self.steps - first, (self.window and self.window.tail_steps) or self.steps)
+        count = self.steps - first
+        if self.window and self.window.tail_steps is not None:
+            count = min(count, self.window.tail_steps)
         return [first + round((self.steps - first) * index / max(count, 1)) for index in range(count + 1)]
 
     @torch.no_grad()
