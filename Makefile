@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
+# Some virtual machines leave both of torch's threads on one core unless they are bound.
+demo demo-stages bench: export OMP_PROC_BIND ?= true
+
 .PHONY: install demo demo-stages test test-all lint check-configs generated bench
 
 install: $(READY)

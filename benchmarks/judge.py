@@ -52,7 +52,8 @@ class Judge:
     def race(self, snapshots, target, patience):
         """Seconds, queries and KID at which the gain first reaches `target`, interpolated between two snapshots.
 
-        A run that has not arrived after `patience` seconds of training gets infinite seconds and queries.
+        A run that has not arrived after `patience` seconds of training gets infinite seconds and queries, with
+        the KID and the gain that it ended at.
         """
         curve, before = [{"seconds": 0.0, "queries": 0, "gain": 0.0}], None
         with closing(snapshots):
@@ -63,9 +64,10 @@ class Judge:
                 if gain >= target:
                     break
                 if snapshot.seconds > patience:
-                    return {"seconds": np.inf, "queries": np.inf, "kid": np.nan, "curve": curve}, images
+                    ended = {"seconds": np.inf, "queries": np.inf, "kid": self.drift(images), "gain": gain}
+                    return ended | {"curve": curve}, images
                 before = images
         ends = {name: [point[name] for point in curve[-2:]] for name in curve[0]}
         ends["kid"] = [0.0 if before is None else self.drift(before), self.drift(images)]
         crossing = {name: float(np.interp(target, ends["gain"], ends[name])) for name in ("seconds", "queries", "kid")}
-        return crossing | {"curve": curve}, images
+        return crossing | {"gain": target, "curve": curve}, images

@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
+from safetensors.numpy import load_file
 
 from diffusion_rl import Config, train
 from tests import tiny
@@ -57,7 +58,7 @@ def finish(folder):
     (process := start(folder)).join()
     assert process.exitcode == 0, f"{folder} could not be finished"
     files = [*folder.glob("export/**/*.safetensors"), *folder.glob("*/checkpoints/step-00000004/*.safetensors")]
-    return {file.relative_to(folder): file.read_bytes() for file in files}
+    return {(x.relative_to(folder), name): array.tobytes() for x in files for name, array in load_file(x).items()}
 
 
 def main(kills):

@@ -71,6 +71,15 @@ def train(folder, head, *more):
     )
 
 
+def check_resume(folder, head):
+    train(folder, head, "--set=train.max_steps=2", "--resume")
+    first, second = RunFolder(folder / "run").read_metrics()
+    # The second update replays the saved rollout with the saved weights; clipping may leave it no gradient.
+    assert first["grad_norm"] > 0 and "reward/mean" not in second, (first, second)
+    assert second["ratio_deviation"] > first["ratio_deviation"], (first, second)
+    print(f"peak memory of training: {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20:.1f} GiB of RAM")
+
+
 @torch.no_grad()
 def check_export(folder):
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -97,9 +106,5 @@ if __name__ == "__main__":
         write_models(args.folder)
     check_reward(args.folder, head)
     train(args.folder, head, "--set=train.max_steps=1", "--overwrite")
-    train(args.folder, head, "--set=train.max_steps=2", "--resume")
-    rows = RunFolder(args.folder / "run").read_metrics()
-    assert [row["step"] for row in rows if row["grad_norm"] > 0] == [1, 2], rows
-    print(*rows, sep="\n")
-    print(f"peak memory of training: {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20:.1f} GiB of RAM")
+    check_resume(args.folder, head)
     check_export(args.folder)

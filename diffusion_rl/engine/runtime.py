@@ -34,15 +34,15 @@ def start_runtime() -> Runtime:
         )
     device = torch.device("cpu") if state.device.type == "cpu" else torch.empty(0, device=state.device).device
     if device.type == "cpu":
-        _keep_freed_memory()
+        keep_freed_memory(32 * 2**20)
     return Runtime(device, Processes(state.process_index, state.num_processes))
 
 
-def _keep_freed_memory() -> None:
-    """By default glibc hands each large tensor's pages back to the kernel, and faults them in again for the next."""
+def keep_freed_memory(largest_bytes: int) -> None:
+    """Have glibc reuse freed blocks up to this size: faster than new pages from the kernel, but it leaves holes."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 * 2**20)
+        ctypes.CDLL(None).mallopt(mmap_threshold, largest_bytes)
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
 
 

@@ -18,7 +18,7 @@ def _ticks(low: float, high: float) -> list[float]:
 
 def _span(values: Sequence[float]) -> Point:
     low, high = min(values), max(values)
-    margin = max((high - low) * 0.05, abs(high) * 1e-3) or 1
+    margin = (max((high - low) * 0.05, abs(high) * 1e-3) if high > low else abs(high) / 2) or 1
     return low - margin, high + margin
 
 

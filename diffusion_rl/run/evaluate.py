@@ -11,7 +11,7 @@ from diffusion_rl.config.evaluate import EvaluateConfig
 from diffusion_rl.config.loading import validate
 from diffusion_rl.data.examples import Decoder
 from diffusion_rl.data.loading import to_inputs
-from diffusion_rl.engine.runtime import Runtime
+from diffusion_rl.engine.runtime import Runtime, keep_freed_memory
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.measure import ImageSet, Measurer
 from diffusion_rl.evaluation.monitor import Monitor
@@ -31,6 +31,7 @@ def evaluate_sets(
 ) -> dict[str, Any]:
     """Scores of `fake` against `real`, and how they were made. `options` are keys of the `evaluate` section."""
     runtime, settings = begin(), validate(EvaluateConfig, options, "evaluate")
+    keep_freed_memory(2**17)  # or the features that pile up would pin the activations freed around them
     captions = any(reward.reads_prompts for reward in settings.rewards)
     real_source, fake_source = (
         None if location is None or is_statistics(location) else ImageSource(location, reads, allow_pipe)
