@@ -104,8 +104,17 @@ class Benchmark:
             yield name, [{"samples a second": rate} for rate in rates]
 
     def shares(self):
-        yield "fast path", [time_shares(self.judge, {"train": {"max_steps": 12}})]
-        yield "paper's algorithm", [time_shares(self.judge, PAPER | {"train": PAPER["train"] | {"max_steps": 2}})]
+        learned = {"trainer": {"rewards": [TASKS["classifier"][0]]}}
+        runs = {
+            "fast path": lambda: next(self._ours(self.judge, 0, every=12)).seconds,
+            "fast path, classifier": lambda: next(self._ours(self.judge, 0, learned, 12)).seconds,
+            "paper's algorithm": lambda: next(self._ours(self.judge, 0, PAPER, 2)).seconds,
+            "plain LoRA loop": lambda: supervised.plain(
+                self.model, *mini_sd.tinted_fashion(supervised.PICTURES), False
+            ),
+        }
+        for name, run in runs.items():
+            yield name, [time_shares(run)]
 
 
 def _install_peer():

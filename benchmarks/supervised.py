@@ -16,7 +16,7 @@ from diffusion_rl.run_folder import RunFolder
 PICTURES, BATCH, UPDATES = 32, 8, 60
 
 
-def _ours(model, images, captions, tokens):
+def ours(model, images, captions, tokens):
     with TemporaryDirectory() as scratch:
         write_folder(Path(scratch, "pictures"), images, captions)
         words = {"tokens": [{"placeholder": "<x>", "initializer": "bag"}], "templates": ["a {}"]}
@@ -33,7 +33,7 @@ def _ours(model, images, captions, tokens):
         return RunFolder(run).read_metrics()[-1]["seconds"]
 
 
-def _plain(model, images, captions, tokens):
+def plain(model, images, captions, tokens):
     """As diffusers' examples do it: every batch is encoded, and a new token trains inside the whole vocabulary."""
     pipeline = StableDiffusionPipeline.from_pretrained(model, safety_checker=None)
     vae, text, unet = (x.requires_grad_(False) for x in (pipeline.vae, pipeline.text_encoder, pipeline.unet))
@@ -63,6 +63,6 @@ def throughput(model, repeats):
     data, results = tinted_fashion(PICTURES), {}
     for name, tokens in (("sft", False), ("textual_inversion", True)):
         for _ in range(repeats):
-            for side, loop in (("ours", _ours), ("plain", _plain)):
+            for side, loop in (("ours", ours), ("plain", plain)):
                 results.setdefault(f"{name}, {side}", []).append(UPDATES * BATCH / loop(model, *data, tokens))
     return results

@@ -1,31 +1,29 @@
-"""Where the time of a DDPO run goes."""
+"""Where the time of a training run goes."""
 
 import time
 from collections import Counter
 from contextlib import ExitStack
-from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
 from transformers import CLIPTextModel
 
-import diffusion_rl
-from benchmarks.contenders import our_config
 from diffusion_rl.rewards.collection import Scoring
-from diffusion_rl.run_folder import RunFolder
 
 # Rewards run beside sampling, so what counts is the time spent waiting for them.
 PARTS = {
     "UNet forward": (UNet2DConditionModel, "forward"),
     "backward": (torch.Tensor, "backward"),
-    "VAE": (AutoencoderKL, "decode"),
+    "VAE encoder": (AutoencoderKL, "encode"),
+    "VAE decoder": (AutoencoderKL, "decode"),
     "text encoder": (CLIPTextModel, "forward"),
     "reward": (Scoring, "gather"),
 }
 
 
-def time_shares(judge, changes):
+def time_shares(run):
+    """`run` trains, and returns its seconds of training."""
     spent = Counter()
 
     def timed(part, function):
@@ -37,9 +35,8 @@ def time_shares(judge, changes):
 
         return call
 
-    with TemporaryDirectory() as scratch, ExitStack() as patches:
+    with ExitStack() as patches:
         for part, (owner, name) in PARTS.items():
             patches.enter_context(patch.object(owner, name, timed(part, getattr(owner, name))))
-        diffusion_rl.train(diffusion_rl.Config.model_validate(our_config(judge, scratch, 0, changes)))
-        total = RunFolder(scratch).read_metrics()[-1]["seconds"]
+        total = run()
     return {part: seconds / total for part, seconds in spent.items()} | {"the rest": 1 - spent.total() / total}
