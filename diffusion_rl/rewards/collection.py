@@ -35,7 +35,9 @@ class Rewards:
         self.weights = torch.tensor([config.weight for config in configs], dtype=torch.float64)
         self.rewards: list[Reward] = []
         # A new thread starts on GPU 0, whichever one its process uses.
-        self._pool = ThreadPoolExecutor(1, "reward", lambda: device.type == "cuda" and torch.cuda.set_device(device))
+        self._pool = ThreadPoolExecutor(
+            1, "reward", torch.cuda.set_device if device.type == "cuda" else None, (device,)
+        )
         for config in configs:
             try:
                 self.rewards.append(_BUILT_IN.get(config.type, CustomReward)(config))
