@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,9 +36,8 @@ class Rewards:
         self.weights = torch.tensor([config.weight for config in configs], dtype=torch.float64)
         self.rewards: list[Reward] = []
         # A new thread starts on GPU 0, whichever one its process uses.
-        self._pool = ThreadPoolExecutor(
-            1, "reward", torch.cuda.set_device if device.type == "cuda" else None, (device,)
-        )
+        choose_gpu = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
+        self._pool = ThreadPoolExecutor(1, "reward", choose_gpu)
         for config in configs:
             try:
                 self.rewards.append(_BUILT_IN.get(config.type, CustomReward)(config))
