@@ -27,6 +27,7 @@ TASKS = {
 }
 PEER = {"lr": 1e-2, "steps": 4}
 PEER_RATES, OUR_RATES, STEPS = (1e-2, 3e-2), (2.5e-3, 5e-3), (4, 10)
+TUNING_GAIN = 0.05
 PAPER = {
     "sample": {"steps": PEER["steps"]},
     "trainer": {"samples_per_epoch": 64, "group_size": None, "window": None, "per_prompt_stats": None, "kl_weight": 0},
@@ -72,7 +73,7 @@ class Benchmark:
             }
             runs[f"ours, lr {lr}, {steps} steps"] = self._ours(self.judge, 100, changes)
         for name, snapshots in runs.items():
-            yield name, [self.judge.race(snapshots, self.target, self.patience)[0]]
+            yield name, [self.judge.race(snapshots, TUNING_GAIN, self.patience)[0]]
 
     def race(self):
         for task, (reward, target) in TASKS.items():
