@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 import diffusion_rl
 from benchmarks import CORES
 from diffusion_rl.config.root import as_json, merge
-from diffusion_rl.run_folder import RunFolder
+from diffusion_rl.io.run_folder import RunFolder
 
 PEER_SAMPLES = 64
 

@@ -13,7 +13,7 @@ from benchmarks import contenders, mini_sd, supervised
 from benchmarks.judge import Judge
 from benchmarks.plot import plot
 from benchmarks.time_shares import time_shares
-from diffusion_rl import pictures
+from diffusion_rl.io.images import grid, labelled, save_png
 from diffusion_rl.run.build import begin
 
 FOLDER = Path("runs/bench")
@@ -84,8 +84,8 @@ class Benchmark:
                 results, images = zip(*(judge.race(run(judge, x), target, patience) for x in self.seeds), strict=True)
                 shown[side] = images[0]
                 yield f"{task}, {side}", results
-            sheet = pictures.labelled({name: pictures.grid(x[::7], 9) for name, x in shown.items()})
-            pictures.save(sheet, FOLDER / f"{task}.png")
+            sheet = labelled({name: grid(x[::7], 9) for name, x in shown.items()})
+            save_png(sheet, FOLDER / f"{task}.png")
 
     def ablation(self):
         for name, (changes, every) in ABLATIONS.items():

@@ -11,7 +11,7 @@ from diffusers import DDPMScheduler, StableDiffusionPipeline
 
 import diffusion_rl
 from benchmarks.mini_sd import tinted_fashion, write_folder
-from diffusion_rl.run_folder import RunFolder
+from diffusion_rl.io.run_folder import RunFolder
 
 PICTURES, BATCH, UPDATES = 32, 8, 60
 

@@ -107,7 +107,7 @@ def _schema(_: argparse.Namespace) -> None:
 
 
 def _convert(args: argparse.Namespace) -> None:
-    from diffusion_rl.config.dalle2 import convert
+    from diffusion_rl.config.convert_dalle2 import convert
 
     config, notes = convert(args.file)
     print("\n".join(notes), file=sys.stderr)
@@ -116,7 +116,7 @@ def _convert(args: argparse.Namespace) -> None:
 
 def _report(args: argparse.Namespace) -> None:
     from diffusion_rl.evaluation.report import write_report
-    from diffusion_rl.run_folder import RunFolder
+    from diffusion_rl.io.run_folder import RunFolder
 
     print(write_report(RunFolder(args.run)))
 

@@ -13,7 +13,7 @@ from diffusion_rl.functional.gaussian import Gaussian
 from diffusion_rl.functional.randomness import generator, normal
 from diffusion_rl.models.base import DiffusionModel
 from diffusion_rl.models.inputs import Condition, Inputs, concatenate, select
-from diffusion_rl.processes import chunks
+from diffusion_rl.parallel.processes import chunks
 
 DEFAULT_GUIDANCE = 5.0
 

@@ -17,12 +17,12 @@ import diffusion_rl
 from diffusion_rl.config.loading import validate
 from diffusion_rl.config.root import merge
 from diffusion_rl.functional.randomness import normal
+from diffusion_rl.io.run_folder import RunFolder
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.loading import load_model
 from diffusion_rl.models.weights import apply_weights
 from diffusion_rl.run import build as building
 from diffusion_rl.run.results import latest_checkpoint, open_result
-from diffusion_rl.run_folder import RunFolder
 from diffusion_rl.sampling import generate, seeds
 
 ROOT = Path(__file__).parents[1]

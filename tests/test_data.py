@@ -12,11 +12,12 @@ from diffusion_rl import InputError, limits
 from diffusion_rl.cli import main
 from diffusion_rl.config.data import FolderConfig, PromptsConfig, WebDatasetConfig
 from diffusion_rl.data.folder import scan_folder
-from diffusion_rl.data.images import decode_image
+from diffusion_rl.data.image_files import decode_image
 from diffusion_rl.data.listed import ListedData
 from diffusion_rl.data.prompts import load_prompts
 from diffusion_rl.data.streamed import StreamedData
-from diffusion_rl.processes import Processes
+from diffusion_rl.io.images import Size
+from diffusion_rl.parallel.processes import Processes
 from tests.helpers import picture, saved, serve, train, write_config, write_pictures, write_shards, write_tar
 
 PNG = saved(picture(0))
@@ -27,7 +28,9 @@ def captions(**options):
 
 
 def stream(section, rank=0, count=1, dimension=None, **options):
-    return StreamedData(WebDatasetConfig(**section | options), 16, 0, Processes(rank, count), True, dimension)
+    return StreamedData(
+        WebDatasetConfig(**section | options), Size(16, 16), 0, Processes(rank, count), "required", dimension
+    )
 
 
 def take(data, count):
@@ -110,7 +113,7 @@ def test_no_usable_data_is_an_early_error(make):
 def test_each_epoch_has_its_own_seeded_order(pictures):
     config = FolderConfig(type="folder", path=pictures)
     sources = [
-        lambda: ListedData(scan_folder(config, True), config, 16, 0, Processes()),
+        lambda: ListedData(scan_folder(config, True), config, Size(16, 16), 0, Processes()),
         lambda: stream(write_shards([4, 6])),
     ]
     for source in sources:

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from diffusion_rl.engine.checkpoints import Checkpoints
 from diffusion_rl.engine.optimizer import Optimizer
 from diffusion_rl.engine.runtime import Runtime
-from diffusion_rl.processes import Processes
+from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.run import build as building
 from diffusion_rl.sampling import generate, seeds
 from tests.helpers import assert_same, build, column, parse, train, weights

@@ -16,7 +16,7 @@ from diffusion_rl.cli import main
 from diffusion_rl.engine import checkpoints
 from diffusion_rl.engine.checkpoints import Checkpoints
 from diffusion_rl.engine.loop import Loop
-from diffusion_rl.run_folder import RunFolder
+from diffusion_rl.io.run_folder import RunFolder
 from diffusion_rl.trainers.sft import SFTTrainer
 from tests.helpers import ROOT, assert_same, assert_same_run, column, forked, train, weights, write_config, write_shards
 

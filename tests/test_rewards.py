@@ -20,7 +20,8 @@ from torchvision.transforms.v2.functional import pil_to_tensor
 from diffusion_rl import InputError, limits
 from diffusion_rl.config.rewards import RewardConfig
 from diffusion_rl.errors import RewardError
-from diffusion_rl.rewards import clip, http
+from diffusion_rl.io import http
+from diffusion_rl.rewards import clip
 from diffusion_rl.rewards.collection import Rewards
 from tests import tiny
 from tests.helpers import build, picture, saved, serve, train

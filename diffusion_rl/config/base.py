@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field, StringConstraints
 
 from diffusion_rl import limits
-from diffusion_rl.textfiles import clean_line
+from diffusion_rl.io.text import clean_line
 
 REQUIRED: Any = ...
 PLUGIN = "package.module:name"

@@ -8,7 +8,7 @@ from typing import Any
 
 from diffusion_rl import limits
 from diffusion_rl.errors import InputError
-from diffusion_rl.textfiles import read_text
+from diffusion_rl.io.text import read_text
 
 # Each pattern matches strings first, so that nothing inside one is touched. An unclosed string or comment
 # runs to the end, which keeps the scan linear.

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from diffusion_rl.config.data import Splits
 from diffusion_rl.data.examples import Example
@@ -10,6 +10,7 @@ from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import permutation
 
 Item = TypeVar("Item")
+Captions = Literal["required", "optional", "ignored"]
 
 
 class ImageData(ABC):

@@ -10,9 +10,9 @@ import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
 from diffusion_rl.config.data import EmbeddingsConfig
-from diffusion_rl.data.shards import is_local, shown
+from diffusion_rl.data.shards import is_local, redacted
 from diffusion_rl.errors import InputError
-from diffusion_rl.files import atomic, cache_folder
+from diffusion_rl.io.files import atomic, cache_folder
 
 
 class MissingEmbeddingError(InputError):
@@ -37,7 +37,7 @@ class Embeddings:
             self.filesystem, root = fsspec.url_to_fs(path)
             names = sorted(self.filesystem.ls(root, detail=False))
         except (OSError, ImportError, ValueError) as error:
-            raise InputError(f"data.embeddings.path: cannot list {shown(path)}: {error}") from None
+            raise InputError(f"data.embeddings.path: cannot list {redacted(path)}: {error}") from None
         for name in names:
             number = re.search(r"(\d+)\.npy$", name)
             if number and not Path(name).name.startswith(".") and self.files.setdefault(int(number[1]), name) != name:
@@ -45,7 +45,7 @@ class Embeddings:
 
     def _file(self, number: int, sample: str) -> str:
         if number not in self.files:
-            raise InputError(f"{sample}: no file PREFIX_{number}.npy for it in {shown(self.config.path or '')}")
+            raise InputError(f"{sample}: no file PREFIX_{number}.npy for it in {redacted(self.config.path or '')}")
         return self.files[number]
 
     def _table(self, number: int, name: str) -> np.ndarray:
@@ -64,7 +64,7 @@ class Embeddings:
         return self._tables[number]
 
     def find(self, shard: str, key: str, member: bytes | None) -> np.ndarray:
-        sample = f"{shown(shard)}: {key}"
+        sample = f"{redacted(shard)}: {key}"
         if self.config.path is None:
             if member is None:
                 raise MissingEmbeddingError(f"{sample}: no .npy member")

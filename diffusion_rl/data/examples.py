@@ -16,9 +16,10 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms import v2
 
 from diffusion_rl.config.data import Transform
-from diffusion_rl.data.images import decode_image
+from diffusion_rl.data.image_files import decode_image
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import seeded
+from diffusion_rl.io.images import Size
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +39,10 @@ class Example:
     error: str | None = None
 
 
-class Decoder(Dataset[list[Example]]):
+class ExampleLoader(Dataset[list[Example]]):
     """Indexed by the examples themselves, so that a DataLoader's workers can decode a stream."""
 
-    def __init__(self, transforms: list[Transform], size: int | None, seed: tuple[int, ...] | None = None) -> None:
+    def __init__(self, transforms: list[Transform], size: Size | None, seed: tuple[int, ...] | None = None) -> None:
         """With no `seed`, as for validation, the random transforms are left out."""
         self.size, self.seed = size, seed
         kept = [t for t in transforms if seed is not None or t.type in ("Resize", "CenterCrop")]
@@ -62,11 +63,12 @@ class Decoder(Dataset[list[Example]]):
         except ValueError as error:
             return replace(example, content=b"", error=f"{example.name}: data.preprocessing: {error}")
         geometry = (image.height, image.width, 0, 0)
-        if self.size and image.size != (self.size, self.size):
-            side = min(image.size)
-            left, top = (image.width - side) // 2, (image.height - side) // 2
-            geometry = (image.height, image.width, top * self.size // side, left * self.size // side)
-            image = image.resize((self.size, self.size), Image.Resampling.BICUBIC, (left, top, left + side, top + side))
+        if self.size and (image.height, image.width) != self.size:
+            height = min(image.height, image.width * self.size.height // self.size.width)
+            width = min(image.width, image.height * self.size.width // self.size.height)
+            left, top = (image.width - width) // 2, (image.height - height) // 2
+            geometry = (image.height, image.width, top * self.size.height // height, left * self.size.width // width)
+            image = image.resize(self.size[::-1], Image.Resampling.BICUBIC, (left, top, left + width, top + height))
         return replace(example, content=b"", pixels=np.asarray(image), geometry=geometry)
 
     def stream(self, examples: Iterable[Example], workers: int = 0, skip: Container[Any] = ()) -> Iterator[Example]:

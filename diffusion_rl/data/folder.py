@@ -11,10 +11,10 @@ from diffusion_rl import limits
 from diffusion_rl.config.data import FolderConfig
 from diffusion_rl.data import metadata
 from diffusion_rl.data.examples import BrokenSamples, Example
-from diffusion_rl.data.images import EXTENSIONS, decode_image, is_hidden
+from diffusion_rl.data.image_files import EXTENSIONS, decode_image, is_hidden
 from diffusion_rl.errors import InputError
-from diffusion_rl.files import sha256
-from diffusion_rl.textfiles import clean_line, read_text
+from diffusion_rl.io.files import sha256
+from diffusion_rl.io.text import clean_line, read_text
 
 log = logging.getLogger(__name__)
 

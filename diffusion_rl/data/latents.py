@@ -13,8 +13,8 @@ from torch import Tensor
 
 from diffusion_rl.data.examples import Example
 from diffusion_rl.data.loading import to_inputs
-from diffusion_rl.files import atomic
 from diffusion_rl.functional.gaussian import Gaussian
+from diffusion_rl.io.files import atomic
 from diffusion_rl.models.base import DiffusionModel
 from diffusion_rl.models.inputs import Inputs, concatenate
 

@@ -8,17 +8,18 @@ from typing import Any
 
 from diffusion_rl.config.data import ImagesConfig
 from diffusion_rl.data.base import ImageData, split
-from diffusion_rl.data.examples import BrokenSamples, Decoder, Example
+from diffusion_rl.data.examples import BrokenSamples, Example, ExampleLoader
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import permutation
-from diffusion_rl.processes import Processes
+from diffusion_rl.io.images import Size
+from diffusion_rl.parallel.processes import Processes
 
 
 class ListedData(ImageData):
     """Epochs follow one another with no short batch between them, so the step alone gives the position."""
 
     def __init__(
-        self, examples: list[Example], config: ImagesConfig, size: int, seed: int, processes: Processes
+        self, examples: list[Example], config: ImagesConfig, size: Size, seed: int, processes: Processes
     ) -> None:
         self.config, self.size, self.seed, self.processes = config, size, seed, processes
         self.parts = split(examples, config.splits, seed, "images")
@@ -31,7 +32,7 @@ class ListedData(ImageData):
 
     def batches(self, step: int, batch_size: int, skip: Container[Any] = ()) -> Iterator[list[Example]]:
         train, rows = self.parts["train"], self.processes.shard(range(batch_size))
-        decoder = Decoder(self.config.preprocessing, self.size, (self.seed,))
+        decoder = ExampleLoader(self.config.preprocessing, self.size, (self.seed,))
 
         @lru_cache(maxsize=1)
         def order(epoch: int) -> list[int]:
@@ -66,4 +67,4 @@ class ListedData(ImageData):
     def read(self, *splits: str) -> Iterator[Example]:
         part = next((self.parts[name] for name in splits if self.parts[name]), [])
         shuffled = (part[index] for index in permutation(len(part), self.seed, "held out"))
-        return (x for x in Decoder(self.config.preprocessing, self.size).stream(shuffled) if not x.error)
+        return (x for x in ExampleLoader(self.config.preprocessing, self.size).stream(shuffled) if not x.error)

@@ -6,34 +6,34 @@ import numpy as np
 import torch
 
 from diffusion_rl.config.data import FolderConfig, ImagesConfig, ShapesConfig, WebDatasetConfig
-from diffusion_rl.data.base import ImageData
+from diffusion_rl.data.base import Captions, ImageData
 from diffusion_rl.data.examples import Example
 from diffusion_rl.data.folder import scan_folder
 from diffusion_rl.data.listed import ListedData
 from diffusion_rl.data.shapes import draw_shapes
 from diffusion_rl.data.streamed import StreamedData
 from diffusion_rl.errors import InputError
+from diffusion_rl.io.images import Size
 from diffusion_rl.models.base import DiffusionModel
 from diffusion_rl.models.inputs import Inputs
-from diffusion_rl.processes import Processes
+from diffusion_rl.parallel.processes import Processes
 
 
 def open_images(
-    config: ImagesConfig, model: DiffusionModel, seed: int, processes: Processes, captions: bool | None
+    config: ImagesConfig, model: DiffusionModel, seed: int, processes: Processes, captions: Captions
 ) -> ImageData:
-    """`captions`: True if they are needed, None to read those that exist, False to ignore them."""
     for name in ("caption", "caption_column"):
-        if captions is False and getattr(config, name, None) is not None:
+        if captions == "ignored" and getattr(config, name, None) is not None:
             raise InputError(f"data.{name} has no effect, because the data's captions are not used")
     if isinstance(config, WebDatasetConfig):
         if config.embeddings and not model.embedding_dim:
             raise InputError("data.embeddings has no effect, because the model reads no image embedding")
-        return StreamedData(config, model.size, seed, processes, captions, model.embedding_dim)
+        return StreamedData(config, Size(model.size, model.size), seed, processes, captions, model.embedding_dim)
     if isinstance(config, ShapesConfig):
-        return ListedData(draw_shapes(config, seed), config, model.size, seed, processes)
+        return ListedData(draw_shapes(config, seed), config, Size(model.size, model.size), seed, processes)
     assert isinstance(config, FolderConfig)
-    data = ListedData(scan_folder(config, captions is not False), config, model.size, seed, processes)
-    if captions and config.caption is None and not any(data.captions or []):
+    data = ListedData(scan_folder(config, captions != "ignored"), config, Size(model.size, model.size), seed, processes)
+    if captions == "required" and config.caption is None and not any(data.captions or []):
         raise InputError(
             f"{config.path}: no image has a caption; looked for NAME.txt beside each, metadata.jsonl and "
             "metadata.csv. data.caption gives them all one"

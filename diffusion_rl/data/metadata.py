@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from diffusion_rl.errors import InputError
-from diffusion_rl.textfiles import clean_line, read_text
+from diffusion_rl.io.text import clean_line, read_text
 
 NAMES = ("metadata.jsonl", "metadata.csv")
 _FILE_COLUMN = "file_name"

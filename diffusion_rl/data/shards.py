@@ -21,9 +21,9 @@ from webdataset.tariterators import group_by_keys
 
 from diffusion_rl import limits
 from diffusion_rl.data.examples import Example
-from diffusion_rl.data.images import EXTENSIONS, is_hidden
+from diffusion_rl.data.image_files import EXTENSIONS, is_hidden
 from diffusion_rl.errors import InputError
-from diffusion_rl.textfiles import clean_line, decode
+from diffusion_rl.io.text import clean_line, decode
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def is_local(url: str) -> bool:
     return not url.startswith("pipe:") and "://" not in url
 
 
-def shown(url: str) -> str:
+def redacted(url: str) -> str:
     """The URL without a password or signature, for messages."""
     return url if is_local(url) else re.sub(r"(?<=://)[^/@]*@|\?\S*", "", url)
 
@@ -43,7 +43,7 @@ def shown(url: str) -> str:
 def check_pipes(patterns: list[str], allowed: bool) -> None:
     for url in expand(patterns):
         if url.startswith("pipe:") and not allowed:
-            raise InputError(f"{shown(url)} runs a shell command; pass --allow-pipe if you trust it")
+            raise InputError(f"{redacted(url)} runs a shell command; pass --allow-pipe if you trust it")
 
 
 def expand(patterns: list[str]) -> list[str]:
@@ -52,7 +52,7 @@ def expand(patterns: list[str]) -> list[str]:
     except ValueError as error:
         raise InputError(f"bad brace pattern: {error}") from None
     if len(urls) > limits.SHARDS:
-        raise InputError(f"{shown(patterns[0])}: more than the limit of {limits.SHARDS:,} shards")
+        raise InputError(f"{redacted(patterns[0])}: more than the limit of {limits.SHARDS:,} shards")
     return urls
 
 
@@ -78,7 +78,7 @@ def _open(url: str) -> IO[bytes]:
     try:
         return fsspec.open(url).open() if "://" in url else Path(url).open("rb")
     except (ImportError, ValueError) as error:
-        raise InputError(f"{shown(url)}: {error}") from None
+        raise InputError(f"{redacted(url)}: {error}") from None
 
 
 def _key_and_extension(name: str) -> tuple[str, str]:
@@ -93,10 +93,12 @@ def _members(url: str) -> Iterator[dict[str, Any]]:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
             if member.size > limits.TAR_MEMBER_BYTES:
-                raise InputError(f"{shown(url)}: {member.name} is over the limit of {limits.TAR_MEMBER_BYTES:,} bytes")
+                raise InputError(
+                    f"{redacted(url)}: {member.name} is over the limit of {limits.TAR_MEMBER_BYTES:,} bytes"
+                )
             wanted = _key_and_extension(member.name)[1] in (*EXTENSIONS, "txt", "npy")
             if member.isreg() and wanted and not is_hidden(member.name) and (file := archive.extractfile(member)):
-                yield {"fname": member.name, "data": file.read(), "__url__": shown(url)}
+                yield {"fname": member.name, "data": file.read(), "__url__": redacted(url)}
 
 
 def read_shard(url: str, read_captions: bool) -> Iterator[tuple[Example, str, bytes | None]]:
@@ -105,7 +107,7 @@ def read_shard(url: str, read_captions: bool) -> Iterator[tuple[Example, str, by
     try:
         for sample in group_by_keys(_members(url), keys=_key_and_extension):
             key = sample["__key__"]
-            name = f"{shown(url)}: {key}"
+            name = f"{redacted(url)}: {key}"
             content = next((sample[extension] for extension in EXTENSIONS if extension in sample), None)
             if (content is None or "txt" not in sample) and read_captions:
                 if key in bare:
@@ -122,10 +124,10 @@ def read_shard(url: str, read_captions: bool) -> Iterator[tuple[Example, str, by
     except InputError:
         raise
     except ValueError as error:
-        raise InputError(f"{shown(url)}: {error.args[0].partition(' in tar file')[0]}") from None
+        raise InputError(f"{redacted(url)}: {error.args[0].partition(' in tar file')[0]}") from None
     except _READ_ERRORS as error:
-        reason = str(error).replace(url, shown(url))
-        yield Example(shown(url), error=f"the rest of {shown(url)}: {reason}"), "", None
+        reason = str(error).replace(url, redacted(url))
+        yield Example(redacted(url), error=f"the rest of {redacted(url)}: {reason}"), "", None
 
 
 def count_images(url: str) -> int:

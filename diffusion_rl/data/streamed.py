@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from diffusion_rl.config.data import WebDatasetConfig
-from diffusion_rl.data.base import ImageData, split
+from diffusion_rl.data.base import Captions, ImageData, split
 from diffusion_rl.data.embeddings import Embeddings, MissingEmbeddingError
-from diffusion_rl.data.examples import BrokenSamples, Decoder, Example
-from diffusion_rl.data.shards import count_images, find_shards, is_local, read_shard, shown
+from diffusion_rl.data.examples import BrokenSamples, Example, ExampleLoader
+from diffusion_rl.data.shards import count_images, find_shards, is_local, read_shard, redacted
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import derive_seed
-from diffusion_rl.processes import Processes
+from diffusion_rl.io.images import Size
+from diffusion_rl.parallel.processes import Processes
 
 log = logging.getLogger(__name__)
 
@@ -35,19 +36,18 @@ class StreamedData(ImageData):
     def __init__(
         self,
         config: WebDatasetConfig,
-        size: int,
+        size: Size,
         seed: int,
         processes: Processes,
-        captions: bool | None,
+        captions: Captions,
         embedding_dim: int | None,
     ) -> None:
-        """`captions`: True if each sample needs one, None to read those that exist, False to ignore them."""
         self.config, self.size, self.seed, self.processes, self.needs_captions = config, size, seed, processes, captions
         shards = find_shards(config.patterns, config.max_broken)
         self.parts = split(shards, config.splits, seed, "shards")
         self.embeddings = config.embeddings and Embeddings(config.embeddings, embedding_dim or 0, shards)
         self.position = (0, 0)
-        self.source = shown(config.patterns[0])
+        self.source = redacted(config.patterns[0])
         log.info("%s: %s", self.source, ", ".join(f"{len(x)} {name} shards" for name, x in self.parts.items() if x))
 
     @cached_property
@@ -59,10 +59,10 @@ class StreamedData(ImageData):
         return max(1, sum(map(count_images, self.parts["train"])))
 
     def _records(self, shard: str) -> Iterator[Example]:
-        for example, key, member in read_shard(shard, self.needs_captions is not False and self.config.caption is None):
+        for example, key, member in read_shard(shard, self.needs_captions != "ignored" and self.config.caption is None):
             if self.config.caption is not None:
                 example = replace(example, caption=self.config.caption)
-            if self.needs_captions and example.caption is None and not example.error:
+            if self.needs_captions == "required" and example.caption is None and not example.error:
                 example = Example(example.name, error=f"{example.name}: no .txt caption")
             if self.embeddings and not example.error:
                 try:
@@ -111,7 +111,7 @@ class StreamedData(ImageData):
             raise InputError(f"{self.source}: no usable sample; each needs an image member, such as KEY.jpg")
 
     def batches(self, step: int, batch_size: int, skip: Container[Any] = ()) -> Iterator[list[Example]]:
-        decoder = Decoder(self.config.preprocessing, self.size, (self.seed, self.processes.rank))
+        decoder = ExampleLoader(self.config.preprocessing, self.size, (self.seed, self.processes.rank))
         examples = self._usable(decoder.stream(self._endless(*self.position), self.config.workers))
         while True:
             batch = list(islice(examples, len(self.processes.shard(range(batch_size)))))
@@ -122,7 +122,7 @@ class StreamedData(ImageData):
         if not (shards := next((self.parts[name] for name in splits if self.parts[name]), None)):
             return iter(())
         records = (example for shard in shards for example in self._records(shard))
-        return self._usable(Decoder(self.config.preprocessing, self.size).stream(records))
+        return self._usable(ExampleLoader(self.config.preprocessing, self.size).stream(records))
 
     def state_dict(self) -> dict[str, Any]:
         return {"positions": self.processes.gather(torch.tensor([self.position])).tolist()}

@@ -19,7 +19,7 @@ from torch import Tensor
 from diffusion_rl.config.loading import validate
 from diffusion_rl.config.root import Config
 from diffusion_rl.errors import InputError
-from diffusion_rl.files import atomic, remove, sha256
+from diffusion_rl.io.files import atomic, remove, sha256
 from diffusion_rl.models.weights import Weights
 
 log = logging.getLogger(__name__)

@@ -18,8 +18,8 @@ from diffusion_rl.engine.previews import preview_inputs, save_comparison, save_p
 from diffusion_rl.engine.signals import stop_requests
 from diffusion_rl.engine.timetable import Timetable
 from diffusion_rl.errors import RewardError, RunError
+from diffusion_rl.io.run_folder import RunFolder
 from diffusion_rl.models.export import write_export
-from diffusion_rl.run_folder import RunFolder
 from diffusion_rl.tracking.base import Tracker
 from diffusion_rl.trainers.base import Trainer, Update
 

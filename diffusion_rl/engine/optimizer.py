@@ -15,7 +15,7 @@ from diffusion_rl.config.train import TrainConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.rates import ema_warmup_decay
 from diffusion_rl.models.weights import Weights, swapped
-from diffusion_rl.processes import Processes
+from diffusion_rl.parallel.processes import Processes
 
 
 class Optimizer:

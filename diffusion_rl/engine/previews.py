@@ -5,9 +5,9 @@ from pathlib import Path
 import torch
 from PIL import Image
 
-from diffusion_rl import pictures
+from diffusion_rl.io.images import grid, labelled, save_png, to_pil
+from diffusion_rl.io.run_folder import RunFolder
 from diffusion_rl.models.inputs import Inputs
-from diffusion_rl.run_folder import RunFolder
 from diffusion_rl.sampling import generate, seeds
 from diffusion_rl.tracking.base import Tracker
 from diffusion_rl.trainers.base import Trainer
@@ -36,12 +36,12 @@ def save_preview(trainer: Trainer, inputs: Inputs, step: int, path: Path, tracke
         blank = torch.ones(-len(images) % columns, 3, size, size)
         pairs = zip(*(torch.cat([part, blank]).split(columns) for part in (inputs.images, images)), strict=True)
         shown = torch.cat([row for pair in pairs for row in pair])
-    pictures.save(pictures.grid(shown, columns), path)
-    tracker.log_images(step, pictures.to_pil(images), inputs.prompts)
+    save_png(grid(shown, columns), path)
+    tracker.log_images(step, to_pil(images), inputs.prompts)
 
 
 def save_comparison(folder: RunFolder, step: int) -> None:
     """The first preview above that of `step`, if both exist."""
     if step and folder.preview(0).exists() and folder.preview(step).exists():
         with Image.open(folder.preview(0)) as before, Image.open(folder.preview(step)) as after:
-            pictures.save(pictures.labelled({"before": before, f"after {step} updates": after}), folder.comparison)
+            save_png(labelled({"before": before, f"after {step} updates": after}), folder.comparison)

@@ -11,7 +11,7 @@ import torch
 from accelerate import PartialState
 
 from diffusion_rl.errors import InputError
-from diffusion_rl.processes import Processes
+from diffusion_rl.parallel.processes import Processes
 
 # Long enough for one process to wait while another saves or downloads a large model.
 _TIMEOUT = timedelta(hours=1)

@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from diffusion_rl.errors import InputError
+from diffusion_rl.io.images import to_uint8
 from diffusion_rl.models.source import loading
 from diffusion_rl.models.vision import VisionModel, load_vision
-from diffusion_rl.pictures import to_uint8
 
 INCEPTION = "inception"
 

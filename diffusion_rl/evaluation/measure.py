@@ -14,7 +14,7 @@ from diffusion_rl.evaluation.features import INCEPTION, load_extractor
 from diffusion_rl.functional import metrics
 from diffusion_rl.functional.randomness import generator
 from diffusion_rl.models.source import loading
-from diffusion_rl.processes import Processes
+from diffusion_rl.parallel.processes import Processes
 
 log = logging.getLogger(__name__)
 

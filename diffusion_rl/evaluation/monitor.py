@@ -8,8 +8,8 @@ import torch
 from diffusion_rl.config.evaluate import EvaluateConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.measure import ImageSet, Measurer
-from diffusion_rl.pictures import to_uint8
-from diffusion_rl.processes import chunks
+from diffusion_rl.io.images import to_uint8
+from diffusion_rl.parallel.processes import chunks
 from diffusion_rl.rewards.collection import Rewards
 from diffusion_rl.sampling import generate, seeds
 from diffusion_rl.trainers.base import Trainer

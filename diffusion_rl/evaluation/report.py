@@ -11,10 +11,10 @@ from PIL import Image
 from diffusion_rl.config.parsing import read_json
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.charts import chart
-from diffusion_rl.files import atomic
+from diffusion_rl.io.files import atomic
+from diffusion_rl.io.images import encode
+from diffusion_rl.io.run_folder import RunFolder
 from diffusion_rl.models.export import MANIFEST
-from diffusion_rl.pictures import encode
-from diffusion_rl.run_folder import RunFolder
 
 Row = dict[str, Any]
 

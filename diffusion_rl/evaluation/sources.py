@@ -11,15 +11,15 @@ import torch
 
 from diffusion_rl.config.data import FolderConfig
 from diffusion_rl.data import shards
-from diffusion_rl.data.examples import BrokenSamples, Decoder, Example
+from diffusion_rl.data.examples import BrokenSamples, Example, ExampleLoader
 from diffusion_rl.data.folder import find_images, images_among, list_files, scan_folder
 from diffusion_rl.data.loading import to_inputs
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.measure import ImageSet
-from diffusion_rl.files import atomic, sha256
 from diffusion_rl.functional.metrics import moments
+from diffusion_rl.io.files import atomic, sha256
 from diffusion_rl.models.inputs import Inputs
-from diffusion_rl.processes import Processes
+from diffusion_rl.parallel.processes import Processes
 
 _MAX_BROKEN = 0.1
 _BATCH_PIXELS = 2**24
@@ -57,14 +57,14 @@ class ImageSource:
 
     def batches(self, size: int, processes: Processes) -> Iterator[tuple[int, Inputs]]:
         """This process's batches, each with a number that gives its place."""
-        records, broken = self.records(), BrokenSamples(shards.shown(self.location), _MAX_BROKEN)
+        records, broken = self.records(), BrokenSamples(shards.redacted(self.location), _MAX_BROKEN)
         for turn in count():
             if not (chunk := list(islice(records, size))):
                 return
             if turn % processes.count != processes.rank:
                 continue
             place = turn * size
-            for shape, run in groupby(Decoder([], None).stream(chunk), lambda x: x.geometry):
+            for shape, run in groupby(ExampleLoader([], None).stream(chunk), lambda x: x.geometry):
                 if shape is None:
                     for example in run:
                         broken.add(example.error or "", len(self.files) or max(1000, place))

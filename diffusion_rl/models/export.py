@@ -8,7 +8,7 @@ from diffusion_rl.config.parsing import read_json
 from diffusion_rl.config.root import as_json
 from diffusion_rl.config.stage import Sections
 from diffusion_rl.errors import InputError
-from diffusion_rl.files import atomic
+from diffusion_rl.io.files import atomic
 from diffusion_rl.models import adapter_files
 from diffusion_rl.models.base import DiffusionModel
 from diffusion_rl.models.loading import load_model

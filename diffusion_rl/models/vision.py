@@ -14,8 +14,8 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as transforms
 
 from diffusion_rl.errors import InputError
+from diffusion_rl.io.images import to_uint8
 from diffusion_rl.models.source import Source, loading
-from diffusion_rl.pictures import to_uint8
 
 
 @dataclass(frozen=True)

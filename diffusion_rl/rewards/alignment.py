@@ -11,12 +11,12 @@ from torch import Tensor
 from diffusion_rl.config.rewards import CaptionConfig, LlavaServer, LocalCaptioner, OpenAICaptioner
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.metrics import bertscore_recall
+from diffusion_rl.io.http import request
+from diffusion_rl.io.images import encode, to_pil
 from diffusion_rl.models.source import Source
-from diffusion_rl.pictures import encode, to_pil
-from diffusion_rl.processes import chunks
+from diffusion_rl.parallel.processes import chunks
 from diffusion_rl.rewards.base import Reward
 from diffusion_rl.rewards.captioners import LocalModel, OpenAIEndpoint
-from diffusion_rl.rewards.http import request
 
 # The layers that the bert-score package uses.
 _LAYERS = {

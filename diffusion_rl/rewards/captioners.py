@@ -12,10 +12,10 @@ from PIL.Image import Image
 
 from diffusion_rl.config.rewards import LocalCaptioner, OpenAICaptioner
 from diffusion_rl.errors import InputError
+from diffusion_rl.io.http import request
+from diffusion_rl.io.images import encode
 from diffusion_rl.models.source import Source, loading
-from diffusion_rl.pictures import encode
-from diffusion_rl.precision import choose_dtype
-from diffusion_rl.rewards.http import request
+from diffusion_rl.parallel.precision import choose_dtype
 
 
 class LocalModel:

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from diffusion_rl.config.rewards import AestheticConfig, ClipReward, ClipScoreConfig
 from diffusion_rl.errors import InputError
-from diffusion_rl.files import atomic, cache_folder, sha256
+from diffusion_rl.io.files import atomic, cache_folder, sha256
+from diffusion_rl.io.http import request
 from diffusion_rl.models.source import loading
 from diffusion_rl.models.vision import VisionModel, load_open_clip
 from diffusion_rl.rewards.base import Reward
-from diffusion_rl.rewards.http import request
 
 HEAD_URL = (
     "https://raw.githubusercontent.com/christophschuhmann/improved-aesthetic-predictor/main/"

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from diffusion_rl.config.rewards import RewardConfig
 from diffusion_rl.errors import InputError, RewardError
-from diffusion_rl.processes import Processes
+from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.rewards.alignment import alignment_reward
 from diffusion_rl.rewards.base import CustomReward, Reward
 from diffusion_rl.rewards.classifier import Classifier

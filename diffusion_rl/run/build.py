@@ -22,7 +22,7 @@ from diffusion_rl.models.base import DiffusionModel
 from diffusion_rl.models.export import MANIFEST, read_adapters
 from diffusion_rl.models.loading import load_model
 from diffusion_rl.models.weights import Weights, apply_weights, changed_weights, is_lora, is_whole, named_weights
-from diffusion_rl.precision import choose_dtype
+from diffusion_rl.parallel.precision import choose_dtype
 from diffusion_rl.sampling import check_settings
 from diffusion_rl.tracking.messages import show_messages
 from diffusion_rl.trainers.base import Trainer

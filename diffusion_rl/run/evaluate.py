@@ -9,16 +9,16 @@ import torch
 
 from diffusion_rl.config.evaluate import EvaluateConfig
 from diffusion_rl.config.loading import validate
-from diffusion_rl.data.examples import Decoder
+from diffusion_rl.data.examples import ExampleLoader
 from diffusion_rl.data.loading import to_inputs
 from diffusion_rl.engine.runtime import Runtime, keep_freed_memory
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.measure import ImageSet, Measurer
 from diffusion_rl.evaluation.monitor import Monitor
 from diffusion_rl.evaluation.sources import ImageSource, is_statistics, read_statistics, write_statistics
-from diffusion_rl.files import cache_folder
+from diffusion_rl.io.files import cache_folder
 from diffusion_rl.models.source import fingerprint
-from diffusion_rl.processes import Processes
+from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.rewards.collection import Rewards
 from diffusion_rl.run.build import begin, build, check_commands, fixed
 from diffusion_rl.run.results import result_checkpoint
@@ -103,7 +103,7 @@ def _cached(source: ImageSource, measurer: Measurer, runtime: Runtime) -> ImageS
 
 def _lpips(real: ImageSource, fake: ImageSource, measurer: Measurer, processes: Processes) -> float:
     """The mean over pairs, which are formed in sorted order."""
-    distances, decoder = [torch.empty(0)], Decoder([], None)
+    distances, decoder = [torch.empty(0)], ExampleLoader([], None)
     for index, (first, second) in enumerate(zip_longest(real.records(), fake.records())):
         if first is None or second is None:
             raise InputError("lpips pairs the images in sorted order, so both sets need the same number")

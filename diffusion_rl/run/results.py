@@ -6,9 +6,9 @@ from diffusion_rl.config.loading import validate
 from diffusion_rl.config.root import Config
 from diffusion_rl.engine.checkpoints import INDEX, Checkpoint, Checkpoints
 from diffusion_rl.errors import InputError
+from diffusion_rl.io.run_folder import RunFolder
 from diffusion_rl.models.export import MANIFEST, read_adapters, read_manifest
 from diffusion_rl.run.build import Start
-from diffusion_rl.run_folder import RunFolder
 
 
 def latest_checkpoint(path: Path) -> Checkpoint | None:

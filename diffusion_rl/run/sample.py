@@ -8,27 +8,27 @@ from pathlib import Path
 
 import torch
 
-from diffusion_rl import pictures
 from diffusion_rl.config.data import PromptsConfig
 from diffusion_rl.config.loading import validate
 from diffusion_rl.config.parsing import apply_override
 from diffusion_rl.config.root import Config
 from diffusion_rl.data.embeddings import load_array
-from diffusion_rl.data.examples import Decoder, Example
+from diffusion_rl.data.examples import Example, ExampleLoader
 from diffusion_rl.data.loading import to_inputs
 from diffusion_rl.data.prompts import load_prompts
 from diffusion_rl.errors import InputError
+from diffusion_rl.io.images import Size, grid, save_png, to_pil
+from diffusion_rl.io.text import clean_line
 from diffusion_rl.models.base import DiffusionModel
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.loading import load_model
 from diffusion_rl.models.vision import load_vision
 from diffusion_rl.models.weights import apply_weights
-from diffusion_rl.processes import chunks
+from diffusion_rl.parallel.processes import chunks
 from diffusion_rl.run.build import begin, place
 from diffusion_rl.run.failures import explained_failures
 from diffusion_rl.run.results import open_result
 from diffusion_rl.sampling import check_settings, generate, seeds
-from diffusion_rl.textfiles import clean_line
 
 _GRID_IMAGES = 64
 
@@ -63,15 +63,15 @@ def sample(
     with explained_failures():
         for rows in chunks(range(len(inputs)), config.sample.batch_size):
             drawn = generate(model, config.sample, inputs[rows], seeds(rows, seed, "preview"))
-            for number, image in zip(count_from(rows[0]), pictures.to_pil(drawn)):
-                pictures.save(image, output / f"{first:04}-{number:03}.png")
+            for number, image in zip(count_from(rows[0]), to_pil(drawn)):
+                save_png(image, output / f"{first:04}-{number:03}.png")
             shown += list(drawn[: max(0, _GRID_IMAGES - rows[0])])
     columns = min(8, len(shown))
     if sources.images is not None and len(shown) == len(inputs):  # each row starts with its source
         rows_of = zip(sources.images, chunks(shown, count), strict=True)
         shown, columns = [image for source, variations in rows_of for image in (source, *variations)], count + 1
-    pictures.save(pictures.grid(torch.stack(shown), columns), grid := output / f"{first:04}-grid.png")
-    return grid
+    save_png(grid(torch.stack(shown), columns), path := output / f"{first:04}-grid.png")
+    return path
 
 
 def _overridden(config: Config, overrides: Sequence[str]) -> Config:
@@ -111,7 +111,7 @@ def _image_inputs(model: DiffusionModel, files: Sequence[Path], encoder: str | N
     if all(file.suffix == ".npy" for file in files):
         rows = [torch.atleast_2d(torch.from_numpy(load_array(file, str(file))).float()) for file in files]
         return Inputs.joined([model.complete(Inputs([""] * len(part), part)) for part in rows])
-    examples = [Decoder([], model.size).decode(Example(str(file), file)) for file in files]
+    examples = [ExampleLoader([], Size(model.size, model.size)).decode(Example(str(file), file)) for file in files]
     for example in examples:
         if example.error:
             raise InputError(example.error)

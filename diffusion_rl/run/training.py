@@ -16,7 +16,8 @@ from diffusion_rl.engine.checkpoints import Checkpoint, Checkpoints
 from diffusion_rl.engine.runtime import Runtime
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.report import summarize, write_report
-from diffusion_rl.files import atomic, cache_folder
+from diffusion_rl.io.files import atomic, cache_folder
+from diffusion_rl.io.run_folder import RunFolder
 from diffusion_rl.models.base import DiffusionModel
 from diffusion_rl.models.export import MANIFEST, read_manifest
 from diffusion_rl.models.weights import Weights
@@ -24,7 +25,6 @@ from diffusion_rl.run.build import Start, begin, check_commands, fixed
 from diffusion_rl.run.failures import explained_failures
 from diffusion_rl.run.results import has_pipeline, latest_checkpoint, open_result
 from diffusion_rl.run.stage import StageRun
-from diffusion_rl.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from diffusion_rl.config.base import Section
 from diffusion_rl.config.stage import Stage
 from diffusion_rl.models.base import DiffusionModel
 from diffusion_rl.models.inputs import Inputs
-from diffusion_rl.processes import Processes
+from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.rewards.collection import Rewards
 
 

@@ -17,7 +17,7 @@ from diffusion_rl.functional import policy
 from diffusion_rl.functional.randomness import generator, permutation, randint
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.weights import network_parameters, swapped
-from diffusion_rl.processes import chunks
+from diffusion_rl.parallel.processes import chunks
 from diffusion_rl.rewards.collection import Rewards
 from diffusion_rl.sampling import Sampler
 from diffusion_rl.trainers.base import Trainer, Update

@@ -4,16 +4,16 @@ import logging
 from itertools import count, islice
 from pathlib import Path
 
-from diffusion_rl import pictures
 from diffusion_rl.config.data import FolderConfig
 from diffusion_rl.config.stage import Stage
 from diffusion_rl.config.trainer import PriorConfig
 from diffusion_rl.data.base import ImageData
 from diffusion_rl.data.folder import images_among, list_files
 from diffusion_rl.data.loading import open_images
+from diffusion_rl.io.images import save_png, to_pil
 from diffusion_rl.models.base import DiffusionModel
 from diffusion_rl.models.inputs import Inputs
-from diffusion_rl.processes import Processes, chunks
+from diffusion_rl.parallel.processes import Processes, chunks
 from diffusion_rl.sampling import generate, seeds
 
 log = logging.getLogger(__name__)
@@ -32,9 +32,9 @@ def class_images(prior: PriorConfig, config: Stage, model: DiffusionModel, proce
         [b for b in chunks(range(max(missing, default=-1) + 1), size) if set(b) & set(missing)]
     ):
         images = generate(model, config.sample, Inputs([prior.prompt] * len(batch)), seeds(batch, config.seed, "class"))
-        for index, image in zip(batch, pictures.to_pil(images), strict=True):
+        for index, image in zip(batch, to_pil(images), strict=True):
             if index in missing:
-                pictures.save(image, Path(prior.path, f"class-{index:05}.png"))
+                save_png(image, Path(prior.path, f"class-{index:05}.png"))
     processes.wait()
     folder = FolderConfig(type="folder", path=prior.path, caption=prior.prompt)
-    return open_images(folder, model, config.seed + 1, processes, captions=True)
+    return open_images(folder, model, config.seed + 1, processes, captions="required")

@@ -20,7 +20,7 @@ from diffusion_rl.functional.losses import denoising_loss, loss_weights
 from diffusion_rl.functional.randomness import normal, uniform
 from diffusion_rl.models.base import DiffusionModel
 from diffusion_rl.models.inputs import Inputs
-from diffusion_rl.processes import chunks
+from diffusion_rl.parallel.processes import chunks
 from diffusion_rl.sampling import seeds
 from diffusion_rl.trainers.base import Trainer, Update
 from diffusion_rl.trainers.prior import class_images
@@ -40,9 +40,9 @@ class SupervisedTrainer(Trainer):
     settings: DenoisingConfig
     caption_dropout = 0.0
 
-    def needs_captions(self) -> bool | None:
+    def needs_captions(self) -> Any:
         """True if the data must have captions, None to read those that exist, False to ignore them."""
-        return bool(self.model.text)
+        return "required" if self.model.text else "ignored"
 
     def captioned(self, examples: Sequence[Example], generators: Sequence[Generator]) -> Sequence[Example]:
         return examples

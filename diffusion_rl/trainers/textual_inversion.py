@@ -46,8 +46,8 @@ class TextualInversionTrainer(SupervisedTrainer):
         self.vectors = {name: named_weights(self.model)[name] for name in names}
         return self.vectors
 
-    def needs_captions(self) -> bool | None:
-        return False if self.settings.templates else None
+    def needs_captions(self) -> str:
+        return "ignored" if self.settings.templates else "optional"
 
     def prepare(self) -> None:
         super().prepare()

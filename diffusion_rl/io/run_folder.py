@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from diffusion_rl.errors import InputError
-from diffusion_rl.files import atomic, remove
+from diffusion_rl.io.files import atomic, remove
 
 _LIBRARIES = "diffusion_rl torch torchvision diffusers transformers peft accelerate pydantic webdataset open_clip_torch"
 

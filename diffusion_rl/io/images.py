@@ -2,12 +2,20 @@
 
 import io
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from diffusion_rl.files import atomic
+from diffusion_rl.io.files import atomic
+
+
+class Size(NamedTuple):
+    """An image's size in pixels."""
+
+    height: int
+    width: int
 
 
 def to_uint8(images: Tensor) -> Tensor:
@@ -49,6 +57,6 @@ def labelled(rows: dict[str, Image.Image]) -> Image.Image:
     return sheet
 
 
-def save(image: Image.Image, path: Path) -> None:
+def save_png(image: Image.Image, path: Path) -> None:
     with atomic(path, durable=False) as partial:
         image.save(partial, "PNG")

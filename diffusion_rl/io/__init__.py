@@ -1,0 +1,1 @@
+"""Files, text, images, HTTP and the run folder."""
