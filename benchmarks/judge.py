@@ -9,8 +9,8 @@ from pydantic import TypeAdapter
 
 from diffusion_rl.config.rewards import RewardConfig
 from diffusion_rl.functional.metrics import squared_mmd
-from diffusion_rl.models.vision import load_vision
 from diffusion_rl.rewards.collection import Rewards
+from diffusion_rl.vision.loading import load_vision
 
 FEATURES = "facebook/dinov2-small"
 IMAGES = 48

@@ -12,7 +12,7 @@ from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNe
 import diffusion_rl
 from diffusion_rl.config.model import TextEncoderConfig
 from diffusion_rl.io.images import to_pil
-from diffusion_rl.models.text import TextEncoder
+from diffusion_rl.models.text.clip import ClipEncoder
 from diffusion_rl.parallel.precision import has_bf16
 from scripts.fashion_shards import ITEMS, read_fashion
 
@@ -76,7 +76,7 @@ def make(folder):
     """The VAE is trained here; the UNet and the text encoder by the `sft` trainer."""
     torch.manual_seed(0)
     images, captions = tinted_fashion(PICTURES)
-    text = TextEncoder.build(TextEncoderConfig(width=32))
+    text = ClipEncoder.build(TextEncoderConfig(width=32))
     unet = UNet2DConditionModel(
         sample_size=8,
         block_out_channels=(64, 96),

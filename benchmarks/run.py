@@ -14,7 +14,7 @@ from benchmarks.judge import Judge
 from benchmarks.plot import plot
 from benchmarks.time_shares import time_shares
 from diffusion_rl.io.images import grid, labelled, save_png
-from diffusion_rl.run.build import begin
+from diffusion_rl.run.environment import keep_freed_memory
 
 FOLDER = Path("runs/bench")
 # Each reward with the gain to reach. Only the first is tuned on.
@@ -141,7 +141,7 @@ def main():
     parser.add_argument("--peer-python", type=Path, help="default: .venv-trl, which is made if it is missing")
     arguments = parser.parse_args()
     logging.getLogger("diffusion_rl").addHandler(logging.NullHandler())
-    begin()
+    keep_freed_memory()
     if arguments.model == parser.get_default("model") and not arguments.model.exists():
         mini_sd.make(arguments.model)
     FOLDER.mkdir(parents=True, exist_ok=True)

@@ -8,8 +8,8 @@ from diffusion_rl.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from diffusion_rl.models.inputs import Inputs
-    from diffusion_rl.models.weights import network_parameters
-    from diffusion_rl.rewards.base import reward
+    from diffusion_rl.models.weights.trainable import network_parameters
+    from diffusion_rl.rewards.custom import reward
     from diffusion_rl.run.training import train
     from diffusion_rl.trainers.base import Trainer, Update
 
@@ -31,8 +31,8 @@ _LAZY = {
     "Inputs": "models.inputs",
     "Trainer": "trainers.base",
     "Update": "trainers.base",
-    "network_parameters": "models.weights",
-    "reward": "rewards.base",
+    "network_parameters": "models.weights.trainable",
+    "reward": "rewards.custom",
     "train": "run.training",
 }
 

@@ -34,9 +34,12 @@ def _train(args: argparse.Namespace) -> None:
     config = load_config(args.config, args.set)
     if args.check:
         processes = int(os.environ.get("WORLD_SIZE", "1"))
-        return print("\n\n".join(describe_plan(stage, processes) for stage in config.resolved_stages()))
+        print("\n\n".join(describe_plan(stage, processes) for stage in config.resolved_stages()))
+        return
+    from diffusion_rl.run.environment import keep_freed_memory
     from diffusion_rl.run.training import train
 
+    keep_freed_memory()
     train(config, resume=args.resume, overwrite=args.overwrite, allow_pipe=args.allow_pipe)
 
 
@@ -51,16 +54,27 @@ def _evaluate(args: argparse.Namespace) -> None:
         raise InputError(f"--save-stats {args.save_stats}: the name must end in .npz")
     options = _evaluation_options(args)
     with redirect_stdout(sys.stderr):  # libraries print as they download
-        from diffusion_rl.run.evaluate import evaluate_run, evaluate_sets
+        from diffusion_rl.run.environment import keep_freed_memory
+        from diffusion_rl.run.evaluate_run import evaluate_run
+        from diffusion_rl.run.evaluate_sets import evaluate_sets
 
         if args.run:
+            keep_freed_memory()
             result = evaluate_run(args.run, options, args.allow_pipe)
         else:
+            keep_freed_memory(2**17)  # or the features that pile up would pin the activations freed around them
             result = evaluate_sets(args.real, args.fake, options, args.seed or 0, args.save_stats, args.allow_pipe)
     if os.environ.get("RANK", "0") == "0":
-        width = max(map(len, result)) + 2
-        table = (f"{name:<{width}}{f'{x:.6g}' if isinstance(x, float) else x}" for name, x in result.items())
-        print(json.dumps(result) if args.json else "\n".join(table))
+        print(json.dumps(result) if args.json else _table(result))
+
+
+def _table(result: dict[str, Any]) -> str:
+    width = max(map(len, result)) + 2
+    lines = []
+    for name, value in result.items():
+        text = f"{value:.6g}" if isinstance(value, float) else str(value)
+        lines.append(name.ljust(width) + text)
+    return "\n".join(lines)
 
 
 def _evaluation_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -74,18 +88,27 @@ def _evaluation_options(args: argparse.Namespace) -> dict[str, Any]:
             raise InputError(f"--reward {text}: {error}") from None
     options = {"features": args.features, "samples": args.samples, "rewards": rewards or None}
     options = {name: value for name, value in options.items() if value is not None}
-    options |= {"metrics": metrics} if names else {}
+    if names:
+        options["metrics"] = metrics
+    allowed: tuple[str, ...] = ("kid_", "is_", "lpips_", "inception_")
+    if args.run:
+        allowed += ("prompts", "sample.")
     for assignment in args.set:
-        if not assignment.startswith(("kid_", "is_", "lpips_", "inception_", *(["prompts"] if args.run else []))):
+        if not assignment.startswith(allowed):
             raise InputError(f"--set {assignment}: only the metrics' own keys apply, such as kid_subset_size")
         apply_override(options, assignment)
     return options
 
 
 def _sample(args: argparse.Namespace) -> None:
-    from diffusion_rl.run.sample import sample
+    from diffusion_rl.run.environment import keep_freed_memory
+    from diffusion_rl.run.sample import SampleRequest, sample
 
-    print(sample(args.source, args.output, args.prompt, args.image, args.encoder, args.count, args.seed, args.set))
+    keep_freed_memory()
+    request = SampleRequest(
+        args.source, args.output, args.prompt, args.image, args.encoder, args.count, args.seed, args.set
+    )
+    print(sample(request))
 
 
 def _validate(args: argparse.Namespace) -> None:
@@ -154,7 +177,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--reward", **many, metavar="NAME|JSON", help="score a reward too")
     add("--samples", type=_positive, help="images to draw with --run")
     add("--seed", type=int, help="seed of KID's subsets (default: 0)")
-    add("--set", **many, metavar="KEY=VALUE", help="a metric's own key, such as kid_subset_size")
+    add(
+        "--set",
+        **many,
+        metavar="KEY=VALUE",
+        help="a metric's own key, such as kid_subset_size; with --run, also sample.steps",
+    )
     add("--save-stats", type=Path, metavar="FILE.npz", help="save the statistics of --real")
     add("--json", action="store_true", help="print one JSON object")
     add("--allow-pipe", action="store_true", help="let pipe: URLs run their shell commands")

@@ -18,9 +18,9 @@ from torchvision.transforms.v2.functional import to_pil_image
 from transformers import CLIPTextConfig, CLIPTextModel
 
 from diffusion_rl.io.run_folder import RunFolder
-from diffusion_rl.models.text import clip_tokenizer
-from diffusion_rl.models.vision import load_open_clip
+from diffusion_rl.models.text.clip import clip_tokenizer
 from diffusion_rl.rewards.clip import AestheticHead, cached_head
+from diffusion_rl.vision.loading import load_open_clip
 
 CLIP = "ViT-L-14-quickgelu"
 

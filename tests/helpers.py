@@ -4,6 +4,7 @@ import multiprocessing
 import tarfile
 import threading
 from contextlib import contextmanager
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -16,14 +17,15 @@ from safetensors.torch import load_file
 import diffusion_rl
 from diffusion_rl.config.loading import validate
 from diffusion_rl.config.root import merge
-from diffusion_rl.functional.randomness import normal
+from diffusion_rl.functional.randomness import normal, seeds
 from diffusion_rl.io.run_folder import RunFolder
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.loading import load_model
-from diffusion_rl.models.weights import apply_weights
+from diffusion_rl.models.weights.delta import apply_delta
 from diffusion_rl.run import build as building
+from diffusion_rl.run.environment import launched
 from diffusion_rl.run.results import latest_checkpoint, open_result
-from diffusion_rl.sampling import generate, seeds
+from diffusion_rl.sampling.images import generate
 
 ROOT = Path(__file__).parents[1]
 
@@ -40,11 +42,17 @@ def train(raw, *, resume=False, overwrite=False, **sections):
 def build(raw):
     """The trainer, ready to run, and what it trains."""
     stage = parse(raw).resolved_stages()[0]
-    return building.build(stage, lambda model: building.configured_weights(stage, model), building.begin())
+    with launched() as parallel:
+        return building.prepare_trainer(stage, partial(building.configured_delta, stage), parallel, is_new_run=True)
+
+
+def first_batch(trainer, step=0):
+    return next(iter(next(trainer.updates(step)).batches))
 
 
 def weights(run, kind="weights"):
-    return latest_checkpoint(Path(run)).weights(kind)
+    checkpoint = latest_checkpoint(Path(run))
+    return checkpoint.start() if kind == "start" else load_file(checkpoint.path / f"{kind}.safetensors")
 
 
 def column(run, name):
@@ -70,7 +78,7 @@ def distance(first, second):
 
 def open_model(source):
     config, start = open_result(Path(source))
-    apply_weights(model := load_model(config), start(model))
+    apply_delta(model := load_model(config), start(model))
     return model, config.sample
 
 

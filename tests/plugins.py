@@ -20,6 +20,16 @@ def redness(images, prompts):
     return (images[:, 0] - images[:, 1]).mean((1, 2))
 
 
+@reward(differentiable=True)
+def smooth_redness(images, prompts):
+    return redness(images, prompts)
+
+
+@reward(differentiable=True)
+def detached(images, prompts):
+    return redness(images, prompts).detach()
+
+
 @reward
 def constant(images, prompts):
     return [0.1] * len(images)
@@ -52,3 +62,23 @@ class Flaky:
 
 def unmarked(*arguments, **options):
     raise AssertionError("this must not be called")
+
+
+@reward(differentiable=True)
+class SmoothFlaky(Flaky):
+    pass
+
+
+@reward
+class Travelling:
+    def to(self, device):
+        self.device = device
+
+    def __call__(self, images, prompts):
+        self.saw = images.device
+        return torch.zeros(len(images))
+
+
+@reward(differentiable=True)
+class SmoothTravelling(Travelling):
+    pass

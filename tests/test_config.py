@@ -91,6 +91,13 @@ def test_stages_merge_over_the_top_level():
     assert (b.trainer.type, b.data, b.unet.lora, b.train.lr, b.train.epochs) == ("ddpo", None, None, 0.5, 2)
 
 
+def test_the_top_level_of_a_config_with_stages_shows_what_it_says():
+    config = load_config("pipeline", ["seed=7", "train.micro_batch_size=3"])
+    assert (config.seed, config.train.micro_batch_size) == (7, 3)
+    assert config.model.pretrained == config.stages[0].model.pretrained is not None
+    assert parse(as_json(config)).seed == 7
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_json_as_editors_save_it(encoding):
     text = "// mine\r\n" + json.dumps(DDPO)[:-1] + ', /* , */ "output_dir": "é//,}", "seed": 1e3,}\r\n'

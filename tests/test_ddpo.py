@@ -1,14 +1,15 @@
 from collections import Counter
+from dataclasses import replace
+from itertools import islice
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 from diffusion_rl import InputError
-from diffusion_rl.functional.randomness import normal
-from diffusion_rl.sampling import seeds
+from diffusion_rl.functional.randomness import normal, seeds
 from tests import plugins
-from tests.helpers import assert_same, build, column, distance, stock_image, stock_pipeline, train, weights
+from tests.helpers import assert_same, build, column, distance, first_batch, stock_image, stock_pipeline, train, weights
 
 FAST = {"group_size": 4, "window": {"size": 2}}
 SGD = {"optimizer": "SGD", "lr": 1.0, "max_grad_norm": False}
@@ -45,9 +46,10 @@ def test_a_rollout_is_the_stock_pipelines_image(make, built):
 def test_a_group_shares_all_but_its_window(make):
     trainer = build(make("ddpo", trainer=FAST | RECORDED, sample={"steps": 6})).trainer
     rows = []
-    trainer.model.denoiser.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0]) // 2))
+    trainer.model.denoiser.network.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0]) // 2))
     next(trainer.updates(0))
-    latents, starts = trainer.trajectories.latents, trainer.trajectories.starts[::4].tolist()
+    kept = trainer.state_dict()["trajectories"]
+    latents, starts = kept["latents"], kept["starts"][::4].tolist()
     assert [len(latents[:, offset].unique(dim=0)) for offset in range(3)] == [2, 8, 8]
     assert len(set(plugins.seen[-1][1][:4])) == 1
     assert sum(rows) == sum(start + 1 + 4 * (5 - start) for start in starts)
@@ -58,28 +60,35 @@ def test_a_short_tail_takes_longer_steps(make, tail, expected):
     options = {"group_size": 8, "window": {"earliest": 1, "latest": 1, "tail_steps": tail}}
     raw = make("ddpo", trainer=options, sample={"steps": 6}, scheduler={"num_train_timesteps": 960})
     trainer, visited = build(raw).trainer, []
-    trainer.model.denoiser.register_forward_pre_hook(lambda _, inputs: visited.append(int(inputs[1][0])))
+    trainer.model.denoiser.network.register_forward_pre_hook(lambda _, inputs: visited.append(int(inputs[1][0])))
     next(trainer.updates(0))
     assert visited == [801, 641, *expected]
 
 
 def test_sharing_a_forward_pass_keeps_the_gradient(make):
     built = build(make("ddpo", trainer=FAST, sample={"steps": 4}, train={"micro_batch_size": 64}))
-    (batch,) = next(built.trainer.updates(0)).batches
-    apart = type(batch)([[term] for state in batch.states for term in state], False)
+    batch = first_batch(built.trainer)
+    rows = batch.input_rows
+    unshared = {"inputs": batch.inputs[rows], "x": batch.x[rows], "positions": [batch.positions[row] for row in rows]}
+    apart = replace(batch, **unshared, input_rows=list(range(len(rows))), reference=None)
     losses = (built.trainer.loss(x)["loss"].sum() for x in (batch, apart))
-    assert len(batch.states) < len(apart.states)
+    assert len(batch.x) < len(apart.x)
     assert_close(*(torch.autograd.grad(loss, list(built.parameters.values())) for loss in losses))
 
 
 def test_inner_epochs_and_timestep_fraction(make):
     options = {"inner_epochs": 2, "timestep_fraction": 0.5}
     updates = build(make("ddpo", trainer=options, sample={"steps": 5})).trainer.updates(0)
-    epoch = [next(updates) for _ in range(4)]
-    for one_pass in (epoch[:2], epoch[2:]):
-        terms = [term for update in one_pass for batch in update.batches for state in batch.states for term in state]
-        assert Counter(sample for sample, _ in set(terms)) == dict.fromkeys(range(8), 2)
-    assert ["reward/mean" in update.metrics for update in [*epoch, next(updates)]] == [True, False, False, False, True]
+    has_rollout, passes = [], [Counter(), Counter()]
+    for index, update in enumerate(islice(updates, 4)):
+        has_rollout.append("reward/mean" in update.metrics)
+        # A sample is known by its advantage.
+        terms = {
+            pair for batch in update.batches for pair in zip(batch.advantages.tolist(), batch.positions, strict=True)
+        }
+        passes[index // 2].update(advantage for advantage, _ in terms)
+    assert passes[0] == passes[1] and list(passes[0].values()) == [2] * 8
+    assert has_rollout == [True, False, False, False] and "reward/mean" in next(updates).metrics
 
 
 @pytest.mark.parametrize("options", [{}, {"group_size": 4, "window": {}}], ids=["plain", "fast"])
@@ -108,7 +117,7 @@ def test_normalised_rewards_ignore_scale(make):
         rewards = [{"type": "tests.plugins:brightness", "options": {"scale": scale}}, {"type": "tests.plugins:redness"}]
         trainer = build(make("ddpo", "pixel", trainer={"rewards": rewards, "normalize_rewards": normalize})).trainer
         assert {"reward/brightness", "reward/redness"} <= next(trainer.updates(0)).metrics.keys()
-        return trainer.advantages
+        return trainer.state_dict()["advantages"]
 
     assert_close(update(1, True), update(100, True))
     assert not torch.allclose(update(1, False), update(100, False), atol=0.1)
@@ -118,7 +127,7 @@ def test_each_prompt_is_encoded_once(make):
     trainer, calls = build(make("ddpo")).trainer, []
     trainer.model.text["text_encoder"].network.register_forward_hook(lambda *_: calls.append(1))
     for update, _ in zip(trainer.updates(0), range(3), strict=False):
-        trainer.loss(update.batches[0])
+        trainer.loss(next(iter(update.batches)))
     assert len(calls) == len(["a cat", "a dog", ""])
 
 
@@ -136,3 +145,14 @@ def test_each_prompt_is_encoded_once(make):
 def test_what_the_model_cannot_do_is_refused(make, family, sections, message):
     with pytest.raises(InputError, match=message):
         train(make("ddpo", family, **sections), **({"data": None} if family == "new" else {}))
+
+
+def test_advantages_are_clipped(make):
+    def advantages(limit):
+        trainer = build(make("ddpo", "pixel", trainer={"advantage_clip": limit})).trainer
+        next(trainer.updates(0))
+        return trainer.state_dict()["advantages"]
+
+    free = advantages(100)
+    assert free.abs().max() > 0.5
+    assert_close(advantages(0.5), free.clamp(-0.5, 0.5))

@@ -7,12 +7,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from diffusion_rl.engine.checkpoints import Checkpoints
+from diffusion_rl.engine.ema import Ema
 from diffusion_rl.engine.optimizer import Optimizer
-from diffusion_rl.engine.runtime import Runtime
+from diffusion_rl.functional.randomness import seeds
 from diffusion_rl.parallel.processes import Processes
+from diffusion_rl.parallel.strategy import Replicated
 from diffusion_rl.run import build as building
-from diffusion_rl.sampling import generate, seeds
-from tests.helpers import assert_same, build, column, parse, train, weights
+from diffusion_rl.run import environment
+from diffusion_rl.sampling.images import generate
+from tests.helpers import assert_same, build, column, first_batch, parse, train, weights
 
 aten = torch.ops.aten
 EVERYTHING = {"offset_noise": 0.1, "input_perturbation": 0.1, "timestep_sampling": "loss_aware"}
@@ -20,6 +23,8 @@ FAST = {"group_size": 4, "window": {}, "kl_weight": 1}
 CASES = [
     *(("ddpo", family, FAST) for family in ("pixel", "sdxl", "sd3")),
     ("ddpo", "sd", {}),
+    ("reward_backprop", "sd", {"last_steps": 2, "repeats": 1, "hinge": 1}),
+    ("reward_backprop", "sd3", {"random_step": {}}),
     *(("sft", family, EVERYTHING) for family in ("sd", "sd3", "cascade")),
     ("textual_inversion", "sdxl", {}),
 ]
@@ -54,26 +59,33 @@ def test_a_step_leaves_no_tensor_on_the_cpu(make, monkeypatch, kind, family, opt
     autocast = torch.autocast  # which knows no meta device
     monkeypatch.setattr(torch, "autocast", lambda _=None, **__: autocast("cpu", enabled=False))
     with LikeAGpu():
-        built = building.build(config, building.fixed({}), Runtime(torch.device("meta"), Processes()))
-        trainer, optimizer = built.trainer, Optimizer(built.parameters, config.train, Processes(), False)
-        loss = trainer.loss(next(trainer.updates(0)).batches[0])["loss"]
+        parallel = Replicated(torch.device("meta"), Processes())
+        built = building.prepare_trainer(config, lambda _: {}, parallel, is_new_run=True)
+        trainer, optimizer = built.trainer, Optimizer(built.parameters, config.train, parallel, False)
+        ema = Ema(built.parameters, config.train.ema)
+        loss = trainer.loss(first_batch(trainer))["loss"]
         optimizer.backward(loss.sum())
         optimizer.step(0.1, True)
         trainer.after_step(0.1)
-        with optimizer.averaged():
-            optimizer.update_average()
+        ema.update(1)
+        with ema.active():
             images = generate(trainer.model, config.sample, next(trainer.held_out(1)), seeds([0]))
+    # Moving to meta replaces the parameters, so whatever was looked up too early is still on the CPU.
+    held = [*getattr(trainer, "vectors", []), *(trainer.reference.parameters.values() if kind == "ddpo" else [])]
+    assert all(x.is_meta for x in held)
     assert loss.is_meta and optimizer.updates_applied == 1 and images.is_cpu
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("kind", ["ddpo", "sft", "textual_inversion"])
+@pytest.mark.parametrize("kind", ["ddpo", "reward_backprop", "sft", "textual_inversion"])
 def test_what_trains_stays_fp32(make, kind, precision):
     raw = make(kind, train={"precision": precision, "ema": True, "max_steps": 2}, sample={"previews": 1, "steps": 2})
     train(raw, train={"max_steps": 1})
     files = (train(raw, resume=True) / "checkpoints/step-00000002").glob("*.safetensors")
     assert {x.dtype for file in files for x in load_file(file).values() if x.is_floating_point()} == {torch.float32}
-    assert build(raw).trainer.model.denoiser.conv_in.weight.element_size() == 2 and None not in column("run", "loss")
+    assert build(raw).trainer.model.denoiser.network.conv_in.weight.element_size() == 2 and None not in column(
+        "run", "loss"
+    )
 
 
 def test_fp16_finds_its_loss_scale_and_then_trains_like_fp32(make, monkeypatch, caplog):
@@ -94,7 +106,7 @@ def test_cuda_agrees_with_the_cpu(make, monkeypatch, caplog, kind, family, optio
     raw = make(kind, family, trainer=options, train={"optimizer": "SGD", "tf32": False, "max_steps": 1})
     on_gpu = train(raw, sample={"previews": 2})
     assert "1 x cuda" in caplog.text
-    monkeypatch.setattr(building, "start_runtime", lambda: Runtime(torch.device("cpu"), Processes()))
+    monkeypatch.setattr(environment, "connect", lambda: Replicated(torch.device("cpu"), Processes()))
     assert_same(weights(on_gpu), weights(train(raw, output_dir="cpu")), 1e-4)
 
 

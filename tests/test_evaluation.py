@@ -105,8 +105,8 @@ def test_folders_shards_and_statistics_agree(evaluate):
 
 def test_real_features_are_cached_by_content(evaluate, monkeypatch):
     write_pictures("real", 5), write_pictures("fake", 3, first=5)
-    describe, seen = Measurer.describe, []
-    monkeypatch.setattr(Measurer, "describe", lambda self, images: seen.append(len(images)) or describe(self, images))
+    describe, seen = Measurer.measure, []
+    monkeypatch.setattr(Measurer, "measure", lambda self, images: seen.append(len(images)) or describe(self, images))
     cold, warm = (evaluate("--real", "real", "--fake", "fake") for _ in range(2))
     picture(99).save("real/000.png")
     assert cold == warm != evaluate("--real", "real", "--fake", "fake") and seen == [5, 3, 3, 5, 3]

@@ -11,11 +11,13 @@ from torch.testing import assert_close
 
 from diffusion_rl import InputError
 from diffusion_rl.cli import main
+from diffusion_rl.functional.randomness import seeds
 from diffusion_rl.models.loading import load_model
 from tests.helpers import (
     assert_same_image,
     build,
     distance,
+    first_batch,
     load_export,
     open_model,
     our_image,
@@ -24,12 +26,13 @@ from tests.helpers import (
     stock_pipeline,
     train,
     weights,
+    write_pictures,
 )
 
 STOCK = ["pixel", "sd", "sdxl", "sd3"]
 FOUR_STEPS = {"steps": 4}
 PAIRS = [
-    *((trainer, family) for trainer in ("ddpo", "sft") for family in STOCK),
+    *((trainer, family) for trainer in ("ddpo", "reward_backprop", "sft") for family in STOCK),
     *(("textual_inversion", family) for family in ("sd", "sdxl")),
 ]
 
@@ -110,9 +113,41 @@ def test_gradient_checkpointing_keeps_the_gradients(make):
         built = build(make("sft", unet={"gradient_checkpointing": on}))
         kept = []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
-            loss = built.trainer.loss(next(built.trainer.updates(0)).batches[0])["loss"].sum()
+            loss = built.trainer.loss(first_batch(built.trainer))["loss"].sum()
         return torch.autograd.grad(loss, list(built.parameters.values())), len(kept)
 
     (plain, many), (checkpointed, few) = gradients(False), gradients(True)
     assert_close(plain, checkpointed)
     assert any(x.any() for x in checkpointed) and few < many / 2
+
+
+def with_scheduler(folder, **changes):
+    path = folder / "scheduler/scheduler_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return {"pretrained": str(folder)}
+
+
+def test_a_flow_checkpoint_stays_a_flow_or_is_refused(make, built, editable):
+    folder, usual = editable("sd3"), parse(make("sft", "sd3"))
+    heun = parse(make("sft", model=with_scheduler(folder, _class_name="FlowMatchHeunDiscreteScheduler")))
+    assert_same_image(our_image(load_model(heun), heun.sample), our_image(load_model(usual), usual.sample))
+    with pytest.raises(InputError, match="FlowMatchLCMScheduler, which is not supported"):
+        train(make("sft", model=with_scheduler(folder, _class_name="FlowMatchLCMScheduler")))
+    with pytest.raises(InputError, match="use_flow_sigmas"):
+        train(make("sft", model=with_scheduler(folder, _class_name="UniPCMultistepScheduler", use_flow_sigmas=True)))
+
+
+@pytest.mark.parametrize("family", ["pixel", "sd", "sd3"])
+def test_a_whole_export_draws_at_the_size_that_it_was_trained_at(make, family):
+    run = train(make("sft", family, unet={"lora": None}, sample=FOUR_STEPS | {"size": 8}, train={"max_steps": 1}))
+    latents = {} if family == "pixel" else {"latents": None, "generator": seeds([0], "test")}
+    assert_same_image(our_image(*open_model(run)), stock_image(stock_pipeline(run / "export"), **latents))
+
+
+def test_sdxl_is_told_the_size_and_crop_of_each_picture(make):
+    trainer, seen = build(make("sft", "sdxl", data={"path": str(write_pictures("wide", 1, size=(96, 32)))})).trainer, []
+    trainer.model.denoiser.network.register_forward_pre_hook(
+        lambda _, __, options: seen.append(options["added_cond_kwargs"]["time_ids"]), with_kwargs=True
+    )
+    trainer.loss(first_batch(trainer))
+    assert seen[0].tolist() == [[32, 96, 0, 16, 16, 16]] * 4

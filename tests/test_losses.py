@@ -103,7 +103,7 @@ def test_loss_aware_sampling_is_uniform_until_warm():
 
 
 def test_logit_normal_levels():
-    levels = timesteps.draw_levels(timesteps.logit_normal_probabilities(1000), torch.rand(100_000))
+    levels = timesteps.draw_indices(timesteps.logit_normal_probabilities(1000), torch.rand(100_000))
     logits = ((levels + 0.5) / 1000).logit()
     assert (float(logits.mean()), float(logits.std())) == pytest.approx((0, 1), abs=0.015)
 

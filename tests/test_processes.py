@@ -18,7 +18,7 @@ import json, os, sys
 from pathlib import Path
 import torch
 from diffusion_rl.cli import main
-from diffusion_rl.models.base import DiffusionModel
+from diffusion_rl.models.model import DiffusionModel
 
 def counted(model, x, *rest, forward=DiffusionModel.forward):
     rows[-1] += len(x) * torch.is_grad_enabled()
@@ -49,12 +49,23 @@ def training(name, raw, *flags):
 def test_two_processes_equal_one(make, built):
     busy = {"sample": {"previews": 3}, "evaluate": {"samples": 5, "features": built("classifier")}}
     policy = {"clip_range": 10, "kl_weight": 0.1}
+    draft = {"last_steps": 2, "min_last_steps": 1, "repeats": 1, "anchor_weight": 1e-3}
     cases = {
         "sft": make("sft", train=SGD | {"ema": True}, data={"splits": {"train": 0.7, "val": 0.3}}, **busy),
         "tokens": make("textual_inversion", train=SGD),
         "plain": make("ddpo", train=SGD, trainer=policy | {"per_prompt_stats": {"min_count": 2}}, **busy),
         "groups": make("ddpo", train=SGD, trainer=policy | {"group_size": 2, "window": {}}),
         "split": make("ddpo", "pixel", train=SGD, trainer=policy | {"group_size": 8, "window": {"size": 2}}),
+        "draft": make("reward_backprop", train=SGD | {"lr": 5}, trainer=draft),
+        "refl": make("reward_backprop", "sd3", unet={"lora": None}, train=SGD, trainer={"random_step": {}}),
+    }
+    logged = {
+        "sft": ["validation/loss", "eval/kid_mean"],
+        "plain": ["reward/mean", "eval/reward", "eval/kid_mean"],
+        "groups": ["reward/mean"],
+        "split": ["reward/mean"],
+        "draft": ["reward/mean", "anchor"],
+        "refl": ["reward/mean", "anchor"],
     }
     shards = make("sft", "new", data=write_shards([2, 9, 3]), train={"max_steps": 8})
     result = launch(*(training(name, raw) for name, raw in cases.items()), training("streamed", shards))
@@ -64,7 +75,8 @@ def test_two_processes_equal_one(make, built):
     for name, raw in cases.items():
         alone = train(raw, output_dir=f"{name}-alone")
         assert_same(weights(name), weights(alone), 1e-5)
-        for metric in ("reward/mean", "validation/loss", "eval/reward", "eval/kid_mean"):
+        for metric in ("loss", *logged.get(name, ())):
+            assert column(alone, metric)
             assert column(name, metric) == pytest.approx(column(alone, metric), rel=1e-3, abs=1e-5)
     # Saved between two updates of one rollout, and continued by one process.
     longer = merge(cases["plain"], {"train": {"max_steps": 5}})

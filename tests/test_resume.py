@@ -15,7 +15,8 @@ from diffusion_rl import InputError, RunError
 from diffusion_rl.cli import main
 from diffusion_rl.engine import checkpoints
 from diffusion_rl.engine.checkpoints import Checkpoints
-from diffusion_rl.engine.loop import Loop
+from diffusion_rl.engine.hooks.scores import KeepBest
+from diffusion_rl.engine.timetable import Timetable
 from diffusion_rl.io.run_folder import RunFolder
 from diffusion_rl.trainers.sft import SFTTrainer
 from tests.helpers import ROOT, assert_same, assert_same_run, column, forked, train, weights, write_config, write_shards
@@ -24,6 +25,8 @@ CROP = [{"type": "RandomResizedCrop", "size": 16}]
 CASES = {
     "ddpo": ("ddpo", "sd", {"trainer": {"per_prompt_stats": {"min_count": 2}, "inner_epochs": 2}}),
     "ddpo-fast": ("ddpo", "pixel", {"trainer": {"group_size": 4, "window": {}, "kl_weight": 1}}),
+    "draft": ("reward_backprop", "sd", {"trainer": {"last_steps": 2, "min_last_steps": 1}, "sample": {"eta": 1}}),
+    "refl": ("reward_backprop", "pixel", {"trainer": {"random_step": {}}, "train": {"ema": True}}),
     "sft-folder": ("sft", "sd", {"data": {"workers": 2, "preprocessing": CROP}, "train": {"ema": True}}),
     "sft-bf16": ("sft", "new", {"trainer": {"timestep_sampling": "loss_aware"}, "train": {"precision": "bf16"}}),
     "cascade": ("sft", "cascade", {"train": {"optimizer": {"type": "SGD", "options": {"momentum": 0.9}}}}),
@@ -33,14 +36,14 @@ CASES = {
 
 def after_update(monkeypatch, step, action):
     """Do something once update number `step` has been computed."""
-    update = Loop._update
+    lr = Timetable.lr
 
-    def patched(loop, *arguments):
-        if loop.progress.step + 1 == step:
+    def patched(timetable, done):
+        if done + 1 == step:
             action()
-        return update(loop, *arguments)
+        return lr(timetable, done)
 
-    monkeypatch.setattr(Loop, "_update", patched)
+    monkeypatch.setattr(Timetable, "lr", patched)
 
 
 def interrupted(raw, step, number=signal.SIGTERM):
@@ -75,12 +78,12 @@ def test_shards_resume_in_mid_epoch(make, options):
 
 
 def test_a_signal_during_the_last_assessment_is_not_lost(quick, monkeypatch):
-    def signalled(loop, _scores):
-        if loop.progress.step == 4:
+    def signalled(_hook, assessment):
+        if assessment.progress.step == 4:
             signal.raise_signal(signal.SIGTERM)
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="stopped by SIGTERM"):
-        patch.setattr(Loop, "_note_best", signalled)
+        patch.setattr(KeepBest, "assess", signalled)
         train(quick)
     assert (train(quick, resume=True) / "export").exists() and len(column("run", "loss")) == 4
 

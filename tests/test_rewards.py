@@ -116,7 +116,7 @@ def test_rewards_overlap_with_sampling(make):
             drawing.set()
 
     calls, trainer.rewards.rewards = [], [slow_reward]
-    trainer.model.denoiser.register_forward_hook(on_forward)
+    trainer.model.denoiser.network.register_forward_hook(on_forward)
     assert "reward/mean" in next(trainer.updates(0)).metrics
 
 

@@ -1,12 +1,15 @@
+import gc
 import os
 import signal
+import weakref
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
 
 from diffusion_rl import InputError
-from diffusion_rl.engine.loop import Loop
+from diffusion_rl.run import build as building
+from diffusion_rl.trainers.textual_inversion import TextualInversionTrainer
 from tests.helpers import (
     assert_same,
     assert_same_image,
@@ -51,14 +54,14 @@ def test_stages_hand_on_their_averages_and_export_the_sum(staged, built, whole):
 
 def test_a_run_killed_in_stage_two_resumes_there(staged):
     def killed():
-        update = Loop._update
+        after_step, steps = TextualInversionTrainer.after_step, iter(range(1, 9))
 
-        def update_or_die(loop, *arguments):
-            if (loop.config.name, loop.progress.step) == ("b", 3):
+        def step_or_die(*arguments):
+            if next(steps) == 4:
                 os.kill(os.getpid(), signal.SIGKILL)
-            return update(loop, *arguments)
+            after_step(*arguments)
 
-        Loop._update = update_or_die
+        TextualInversionTrainer.after_step = step_or_die
         train(staged)
 
     assert forked(killed) == -signal.SIGKILL
@@ -87,3 +90,37 @@ def test_an_export_is_a_starting_point(make):
 def test_what_is_not_a_trainer_is_refused_uncalled(make, name):
     with pytest.raises(InputError, match="is not a subclass"):
         train(make("sft"), trainer={"type": name})
+
+
+def test_a_stages_networks_are_freed_before_the_next_is_loaded(staged, monkeypatch):
+    load_model, networks = building.load_model, []
+
+    def watched(config):
+        assert not any(network() for network in networks)
+        model = load_model(config)
+        networks.extend(map(weakref.ref, model.networks.values()))
+        return model
+
+    monkeypatch.setattr(building, "load_model", watched)
+    gc.disable()
+    try:
+        train(staged | {"stages": staged["stages"][1:]})
+    finally:
+        gc.enable()
+    assert len(networks) == 4 * 3
+
+
+def test_a_token_that_two_stages_initialise_is_refused_before_the_first(make):
+    raw = make("textual_inversion", stages=[{"name": "a"}, {"name": "b"}])
+    with pytest.raises(InputError, match=r"stage b: .*already loaded, so its initializer has no effect"):
+        train(raw)
+    assert not Path("run/a").exists()
+    raw["stages"][1]["trainer"] = {"tokens": [{"placeholder": "<x>"}]}
+    run = train(raw)
+    assert_same(weights(run / "a", "average"), weights(run / "b", "start"))
+
+
+def test_a_lora_is_merged_in_when_whole_weights_go_on_from_it(make):
+    first = train(make("sft", trainer={"train_text_encoder": True}))
+    raw = make("sft", unet={"lora": None}, load={"path": "run"}, train={"lr": 1e-30, "max_steps": 1})
+    assert_same_image(our_image(*open_model(train(raw, output_dir="whole"))), our_image(*open_model(first)))

@@ -6,8 +6,8 @@ from torch.testing import assert_close
 
 from diffusion_rl import InputError
 from diffusion_rl.models.inputs import Inputs
-from diffusion_rl.trainers import supervised
-from tests.helpers import assert_same, build, column, picture, train, weights, write_pictures
+from diffusion_rl.objectives import denoising
+from tests.helpers import assert_same, build, column, first_batch, picture, train, weights, write_pictures
 
 SGD = {"optimizer": "SGD", "lr": 0.1, "max_grad_norm": False}
 SPLIT = {"splits": {"train": 0.7, "val": 0.3}}
@@ -38,13 +38,13 @@ def test_validation_repeats_exactly_and_has_no_augmentation(make):
 
 def test_noise_options_reach_the_input_and_the_target(make, monkeypatch):
     def noises(**options):
-        def record(schedule, output, x0, noise, x, t, *rest):
-            alpha, sigma = schedule.coefficients(t)
-            seen.extend([noise, (x - alpha * x0) / sigma])
+        def record(schedule, output, sample, *rest):
+            alpha, sigma = schedule.coefficients(sample.t)
+            seen.extend([sample.noise, (sample.x - alpha * sample.x0) / sigma])
             return output.mean((1, 2, 3))
 
         seen = []
-        monkeypatch.setattr(supervised, "denoising_loss", record)
+        monkeypatch.setattr(denoising, "denoising_loss", record)
         first_losses(build(make("sft", "pixel", trainer=options)).trainer)
         return seen
 
@@ -65,27 +65,30 @@ def test_min_snr_is_on_by_default(make):
 
 
 def test_loss_aware_sampling_is_importance_weighted(make):
-    def losses(**options):
-        # With this history both draw the same timestep, and only one corrects for its probability.
-        trainer = build(make("sft", "pixel", trainer=options)).trainer
-        trainer.loss_history = torch.ones(1000, 10) * (torch.arange(1000) == 700)[:, None]
-        return first_losses(trainer)
+    aware = build(make("sft", "pixel", trainer={"timestep_sampling": "loss_aware"})).trainer
+    plain = build(make("sft", "pixel")).trainer
+    aware.load_state_dict({"data": {}, "loss_history": torch.ones(1000, 10) * (torch.arange(1000) == 700)[:, None]})
+    batch = first_batch(aware)
+    assert batch.timestep_indices.tolist() == [700] * 4
+    probability = 0.999 + 0.001 / 1000
+    assert_close(aware.loss(batch)["loss"] * 1000 * probability, plain.loss(batch)["loss"])
 
-    assert_close(losses(timestep_sampling="loss_aware") * 1000 * (0.999 + 1e-6), losses(timestep_sampling="uniform"))
 
-
-def test_class_images_are_drawn_once_and_weighted(make):
+def test_class_images_are_drawn_once_and_trained_on_with_their_prompt(make):
     picture(0).save(write_pictures("class", 0) / "mine.png")
 
-    def losses(weight):
-        prior = {"prompt": "a dog", "path": "class", "images": 3, "weight": weight}
+    def losses(**changes):
+        prior = {"prompt": "a dog", "path": "class", "images": 3} | changes
         trainer = build(make("sft", trainer={"prior": prior})).trainer
-        return trainer.loss(next(trainer.updates(0)).batches[0])
+        return trainer.loss(first_batch(trainer))
 
-    once = losses(1)
+    once = losses()
     written = {path: path.stat().st_mtime_ns for path in Path("class").iterdir()}
-    assert_close(losses(3)["loss"] - once["loss"], 2 * once["prior_loss"])
+    assert_close(losses(weight=3)["loss"] - once["loss"], 2 * once["prior_loss"])
     assert len(written) == 3 and written == {path: path.stat().st_mtime_ns for path in Path("class").iterdir()}
+    for other in (losses(prompt="a bird"), losses(path=str(write_pictures("other", 3, first=5)))):
+        assert not torch.allclose(other["prior_loss"], once["prior_loss"])
+        assert_close(other["loss"] - other["prior_loss"], once["loss"] - once["prior_loss"])
 
 
 def test_the_latent_cache_is_keyed_on_content_and_settings(make):
@@ -93,7 +96,7 @@ def test_the_latent_cache_is_keyed_on_content_and_settings(make):
 
     def losses_and_encodings(raw):
         trainer, calls = build(raw).trainer, []
-        trainer.model.vae.encoder.register_forward_hook(lambda *_: calls.append(1))
+        trainer.model.codec.network.encoder.register_forward_hook(lambda *_: calls.append(1))
         return first_losses(trainer).tolist(), len(calls)
 
     cold, encodings = losses_and_encodings(raw)
@@ -108,7 +111,7 @@ def test_the_latent_cache_is_keyed_on_content_and_settings(make):
 def test_a_dropped_embedding_reaches_the_output_by_no_route(make):
     def losses(dropout, embedding):
         trainer = build(make("sft", "cascade", trainer={"caption_dropout": dropout})).trainer
-        trainer.model.complete = lambda x: Inputs(x.prompts, embedding.expand(len(x), -1), x.images)
+        trainer.model.with_embeddings = lambda x: Inputs(x.prompts, embedding.expand(len(x), -1), x.images)
         return first_losses(trainer)
 
     a, b = torch.eye(8)[:2]

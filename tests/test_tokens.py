@@ -7,8 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from diffusion_rl import InputError
-from diffusion_rl.engine.runtime import start_runtime
+from diffusion_rl import InputError, Inputs
+from diffusion_rl.functional.randomness import seeds
+from diffusion_rl.io.run_folder import RunFolder
+from diffusion_rl.parallel.launch import connect
 from diffusion_rl.run.stage import StageRun
 from tests.helpers import build, column, parse, train, weights, write_pictures
 
@@ -21,10 +23,10 @@ def token(placeholder="<x>", initializer="dog", **options):
 
 def test_all_new_vectors_move_and_nothing_else(make):
     raw = make("textual_inversion", trainer={"norm_decay": False}, train={"weight_decay": 0.1})
-    run = StageRun(parse(raw).resolved_stages()[0], None, None, start_runtime())
-    networks, start = run.built.trainer.model.networks.values(), run.built.start[KEY]
+    run = StageRun(parse(raw).resolved_stages()[0], None, None, connect())
+    networks, start = run.prepared.model.networks.values(), run.prepared.start[KEY]
     before = [x.clone() for network in networks for x in network.parameters()]
-    run.run(lambda: None)
+    run.run(RunFolder("run"))
     assert_close([x for network in networks for x in network.parameters()], before, rtol=0, atol=0)
     assert list(weights("run")) == [KEY] and len(start) == 3
     assert ((weights("run")[KEY] - start).abs().amax(1) > 1e-3).all()
@@ -70,9 +72,10 @@ def test_an_initializer_for_a_loaded_placeholder_is_refused(make):
 
 def test_shuffle_and_dropout_act_in_training_only(make):
     trainer = build(make("textual_inversion", trainer={"vector_shuffle": True, "vector_dropout": 0.5})).trainer
-    encoder = trainer.model.text["text_encoder"]
-    spellings = {encoder.expand("<x>", torch.Generator().manual_seed(seed)) for seed in range(200)}
-    assert len(spellings) == 3 + 6 + 6 and encoder.expand("a <X>") == "a <x> <x>_1 <x>_2"
+    encoder, seen = trainer.model.text["text_encoder"], set()
+    encoder.network.register_forward_pre_hook(lambda _, inputs: seen.update(map(tuple, inputs[0].tolist())))
+    trainer.model.condition(Inputs(["<x>"] * 200), trainer.augmentation(seeds(range(200))))
+    assert len(seen) == 3 + 6 + 6 and encoder.expand("a <X>") == "a <x> <x>_1 <x>_2"
 
 
 @pytest.mark.parametrize(
@@ -112,4 +115,18 @@ def test_old_sdxl_configs_pool_at_the_end_of_the_text(make, editable):
     old, new = (
         build(make("textual_inversion", "sdxl", model=x)).trainer.model for x in ({"pretrained": str(folder)}, {})
     )
-    assert_close(old.encode_prompts(["<x> cat"]), new.encode_prompts(["<x> cat"]))
+    assert_close(old.condition(Inputs(["<x> cat"])), new.condition(Inputs(["<x> cat"])))
+
+
+def test_a_prior_that_no_token_can_learn_from_is_refused(make):
+    prior = {"prompt": "a dog", "path": "class", "images": 1}
+    with pytest.raises(InputError, match=r"trainer\.prior has no effect"):
+        train(make("textual_inversion", trainer={"prior": prior}))
+    assert not Path("class").exists()
+
+
+def test_sdxl_loads_its_own_embeddings(make):
+    run = train(make("textual_inversion", "sdxl"))
+    embeddings = ["run/export/learned_embeds.safetensors"]
+    loaded = build(make("sft", "sdxl", model={"embeddings": embeddings})).start
+    assert_close({name: x for name, x in loaded.items() if name.startswith("tokens.")}, weights(run, "average"))

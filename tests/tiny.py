@@ -101,6 +101,14 @@ def open_clip(folder):
     (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": shape}))
 
 
+def transformers_clip(folder):
+    vision = {"image_size": 32, "patch_size": 16, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.CLIPConfig(text_config=clip().config.to_dict(), vision_config=vision, projection_dim=8)
+    transformers.CLIPModel(config).save_pretrained(folder)
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
+    transformers.CLIPProcessor(images, tokenizer()).save_pretrained(folder)
+
+
 def bert(folder):
     vocab = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "image", "contains", "a", "cat", "dog", "red"]
     shape = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -118,6 +126,7 @@ def aesthetic_head():
 SMALL = {"widths": [8, 16], "heads": 2}
 TRAINERS = {
     "ddpo": {"rewards": [{"type": "tests.plugins:brightness"}], "samples_per_epoch": 8},
+    "reward_backprop": {"rewards": [{"type": "tests.plugins:smooth_redness"}]},
     "sft": {},
     "textual_inversion": {"tokens": [{"placeholder": "<x>", "initializer": "dog"}], "templates": ["a {}"]},
 }
@@ -142,6 +151,6 @@ def config(built, pictures, kind, family="sd", **sections):
     else:
         raw["model"] = {"pretrained": built(family)}
         raw["unet"] = {} if kind == "textual_inversion" else {"lora": {"rank": 2, "alpha": 6}}
-    if kind == "ddpo":
+    if kind in ("ddpo", "reward_backprop"):
         raw["data"] = None if family == "pixel" else {"type": "prompts", "prompts": ["a cat", "a dog"]}
     return merge(raw, sections)

@@ -1,10 +1,11 @@
 """What every section of the config shares."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field, StringConstraints
 
 from diffusion_rl import limits
+from diffusion_rl.errors import InputError
 from diffusion_rl.io.text import clean_line
 
 REQUIRED: Any = ...
@@ -29,6 +30,9 @@ class Section(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
 
+    all_resumable: ClassVar[bool] = False
+    """Whether its keys may change when a run is resumed, unless they say otherwise."""
+
     def at_most_one(self, *names: str) -> None:
         given = [name for name in names if getattr(self, name) is not None]
         if len(given) > 1:
@@ -43,13 +47,29 @@ class Section(BaseModel):
         """Those of `names` whose value is not the default."""
         return [name for name in names if getattr(self, name) != type(self).model_fields[name].default]
 
-    def with_defaults(self, **defaults: Any) -> Any:
+    def refuse(self, *names: str, because: str) -> None:
+        """Raise InputError if any of `names` was changed from its default."""
+        if changed := self.changed(*names):
+            raise InputError(f"{changed[0]} has no effect, because {because}")
+
+    def with_defaults(self, **defaults: Any) -> Self:
         """A copy in which the keys that the user left out take these values."""
-        return self.model_copy(update={k: v for k, v in defaults.items() if k not in self.model_fields_set})
+        left_out = {name: value for name, value in defaults.items() if name not in self.model_fields_set}
+        return self.model_copy(update=left_out)
 
 
-def key(default: Any, description: str, **constraints: Any) -> Any:
+def key(default: Any, description: str, resumable: bool | None = None, **constraints: Any) -> Any:
+    """A config key. A `resumable` one may change when a run is resumed, because no saved state depends on it."""
+    if resumable is not None:
+        constraints["json_schema_extra"] = {"resumable": resumable}
     return Field(default, description=description, **constraints)
+
+
+def is_resumable(section: type[BaseModel], name: str) -> bool:
+    extra = section.model_fields[name].json_schema_extra
+    if isinstance(extra, dict) and "resumable" in extra:
+        return bool(extra["resumable"])
+    return issubclass(section, Section) and section.all_resumable
 
 
 def by_type(default: str | None = None) -> Discriminator:
@@ -57,6 +77,8 @@ def by_type(default: str | None = None) -> Discriminator:
 
     def member(value: Any) -> str | None:
         name = value.get("type", default) if isinstance(value, dict) else getattr(value, "type", None)
-        return None if name is None else PLUGIN if ":" in str(name) else str(name)
+        if name is None:
+            return None
+        return PLUGIN if ":" in str(name) else str(name)
 
     return Discriminator(member)

@@ -1,7 +1,7 @@
 """The `data` section."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, Tag, field_validator, model_validator
 
@@ -26,8 +26,21 @@ Shape = Literal["circle", "square", "triangle", "cross"]
 Color = Literal["red", "green", "blue", "yellow"]
 
 
-class PromptsConfig(Section):
-    """Prompts alone, for reinforcement learning."""
+class DataSection(Section):
+    """What every source of data declares."""
+
+    kind: ClassVar[Literal["prompts", "images"]]
+
+    @property
+    def known_epoch_samples(self) -> int | None:
+        """The samples in an epoch, if that can be told without opening the data."""
+        return None
+
+
+class PromptsConfig(DataSection):
+    """Prompts alone, for the trainers with rewards."""
+
+    kind = "prompts"
 
     type: Literal["prompts"] = key(REQUIRED, "Prompts with no images.")
     prompts: Prompts | None = key(None, "The prompts.")
@@ -106,16 +119,18 @@ class Splits(Section):
         return self
 
 
-class ImagesConfig(Section):
+class ImagesConfig(DataSection):
     """What all sources of images share."""
+
+    kind = "images"
 
     caption: Prompt | None = key(None, "One caption for every image, in place of their own.")
     preprocessing: list[Transform] = key([], "Applied in order, before the fit to the model's size.")
     splits: Splits | None = key(None, "Hold data out. Default: train on all of it.")
     validation_samples: Count = key(256, "Most samples that the validation loss uses.")
     shuffle: bool = key(True, "Give each epoch its own seeded order.")
-    workers: Natural = key(0, "Processes that decode images. Changes speed only.")
-    max_broken: Share = key(0.1, "Share of samples that may be unreadable before the run stops.")
+    workers: Natural = key(0, "Processes that decode images. Changes speed only.", resumable=True)
+    max_broken: Share = key(0.1, "Share of samples that may be unreadable before the run stops.", resumable=True)
 
 
 class FolderConfig(ImagesConfig):
@@ -124,7 +139,7 @@ class FolderConfig(ImagesConfig):
     type: Literal["folder"] = key(REQUIRED, "Images with .txt captions, a metadata.jsonl or a metadata.csv.")
     path: Name = key(REQUIRED, "The folder; its subfolders are read too.")
     caption_column: Name | None = key(None, "Column of the metadata file. Default: `text`, `caption` or `prompt`.")
-    cache_dir: Name | None = key(None, "Keep latents here between runs. Default: in memory only.")
+    cache_dir: Name | None = key(None, "Keep latents here between runs. Default: in memory only.", resumable=True)
 
 
 class EmbeddingsConfig(Section):
@@ -150,6 +165,10 @@ class WebDatasetConfig(ImagesConfig):
     def patterns(self) -> list[str]:
         return [self.urls] if isinstance(self.urls, str) else self.urls
 
+    @property
+    def known_epoch_samples(self) -> int | None:
+        return self.epoch_samples
+
     @model_validator(mode="after")
     def _epoch_has_an_end(self) -> Self:
         if self.resample and not self.epoch_samples:
@@ -166,6 +185,10 @@ class ShapesConfig(ImagesConfig):
     count: Count = key(1024, "Pictures to draw.", le=1_000_000)
     shapes: list[Shape] = key(["circle", "square", "triangle", "cross"], "The shapes.", min_length=1)
     colors: list[Color] = key(["red", "green", "blue", "yellow"], "The colours.", min_length=1)
+
+    @property
+    def known_epoch_samples(self) -> int | None:
+        return None if self.splits else self.count
 
 
 DataConfig = Annotated[

@@ -27,7 +27,7 @@ class LoraConfig(Section):
     targets: list[Name] = key(
         ["to_q", "to_k", "to_v", "to_out.0"], "Endings of the names of the layers to adapt.", min_length=1
     )
-    kohya_export: bool = key(False, "Also export in the layout that ComfyUI and AUTOMATIC1111 read.")
+    kohya_export: bool = key(False, "Also export in the layout that ComfyUI and AUTOMATIC1111 read.", resumable=True)
 
 
 class Blocks(Section):
@@ -123,7 +123,9 @@ class UNetConfig(Section):
     lora: LoraConfig | None = key(None, "Train adapters. Default: train all the weights.")
     architecture: Architecture | None = key(None, "Build a new network instead of loading `model.pretrained`.")
     train_mask: list[bool] | None = key(None, "Which UNets of a cascade train. Default: all.")
-    gradient_checkpointing: bool = key(False, "Recompute activations in the backward pass, to save memory.")
+    gradient_checkpointing: bool = key(
+        False, "Recompute activations in the backward pass, to save memory.", resumable=True
+    )
 
     @model_validator(mode="after")
     def _something_trains(self) -> Self:

@@ -23,7 +23,7 @@ from diffusion_rl.config.base import (
 class WeightedReward(Section):
     """What all rewards share."""
 
-    reads_prompts: ClassVar[bool] = False
+    may_have_gradient: ClassVar[bool] = False
 
     type: str
     weight: float = key(1.0, "Its weight in the sum of rewards.")
@@ -32,6 +32,15 @@ class WeightedReward(Section):
     @property
     def label(self) -> str:
         return self.name or self.type.rpartition(":")[2]
+
+    @property
+    def prompts(self) -> Literal["required", "optional", "ignored"]:
+        """Whether it reads each image's prompt."""
+        return "ignored"
+
+    @property
+    def is_offloaded(self) -> bool:
+        return False
 
 
 class JpegConfig(WeightedReward):
@@ -46,13 +55,23 @@ class JpegConfig(WeightedReward):
 class NetworkReward(WeightedReward):
     """A reward that runs a network."""
 
-    offload: bool = key(False, "Keep its networks off the GPU between rollouts.")
+    offload: bool = key(False, "Keep its networks off the GPU between rollouts.", resumable=True)
+
+    @property
+    def is_offloaded(self) -> bool:
+        return self.offload
 
 
 class ClipReward(NetworkReward):
-    """A reward on an open_clip model."""
+    """A reward on the embeddings of CLIP or of a model like it."""
 
-    model: Name = key("ViT-L-14-quickgelu", "open_clip architecture, `hf-hub:ID` or `local-dir:PATH`.")
+    may_have_gradient = True
+
+    model: Name = key(
+        "ViT-L-14-quickgelu",
+        "Hub id or folder of a transformers CLIP or SigLIP; or an open_clip architecture, `hf-hub:ID` or "
+        "`local-dir:PATH`.",
+    )
     pretrained: Name = key("openai", "open_clip tag or weights file of an architecture.")
 
 
@@ -60,24 +79,35 @@ class AestheticConfig(ClipReward):
     """LAION's aesthetic predictor."""
 
     type: Literal["aesthetic"] = key(REQUIRED, "LAION's aesthetic score, about 1 to 10.")
-    head: Name | None = key(None, "Local file of the predictor's head. Default: downloaded once and checked.")
+    head: Name | None = key(
+        None, "Local file of the predictor's head. Default: downloaded once and checked.", resumable=True
+    )
 
 
 class ClipScoreConfig(ClipReward):
-    """Agreement of image and prompt."""
+    """Agreement of image and text."""
 
-    reads_prompts = True
+    type: Literal["clip_score"] = key(REQUIRED, "Cosine similarity of the image's and the prompt's embeddings.")
+    text: Prompt | None = key(None, "A sentence that stands in for every image's prompt.", min_length=1)
+    negative_text: Prompt | None = key(None, "A sentence to move away from: its similarity is subtracted.")
 
-    type: Literal["clip_score"] = key(REQUIRED, "Cosine similarity of CLIP's image and prompt embeddings.")
+    @property
+    def prompts(self) -> Literal["required", "ignored"]:
+        return "required" if self.text is None else "ignored"
 
 
 class ClassifierConfig(NetworkReward):
     """A classifier's opinion."""
 
-    type: Literal["classifier"] = key(REQUIRED, "Log of the total probability of the chosen labels.")
+    may_have_gradient = True
+
+    type: Literal["classifier"] = key(REQUIRED, "The total probability of the chosen labels, or its log.")
     model: Name = key(REQUIRED, "Hub id or folder of a timm or transformers image classifier.")
     labels: list[Name | Natural] = key(REQUIRED, "Class names or indices.", min_length=1)
     image_size: Count | None = key(None, "Side that a convolutional classifier sees. Default: its own.")
+    score: Literal["log_probability", "probability"] = key(
+        "log_probability", "The log prefers a blank image to a good one of another class; the probability barely does."
+    )
 
 
 class LocalCaptioner(Section):
@@ -91,9 +121,9 @@ class LocalCaptioner(Section):
 class Server(Section):
     """What the remote captioners share."""
 
-    url: Name = key(REQUIRED, "The server's http(s) address.")
-    timeout: Positive = key(120.0, "Seconds that one request may take.")
-    retries: int = key(3, "Further tries of a failed request.", ge=0, le=100)
+    url: Name = key(REQUIRED, "The server's http(s) address.", resumable=True)
+    timeout: Positive = key(120.0, "Seconds that one request may take.", resumable=True)
+    retries: int = key(3, "Further tries of a failed request.", ge=0, le=100, resumable=True)
 
     @field_validator("url")
     @classmethod
@@ -112,7 +142,9 @@ class OpenAICaptioner(Server):
     type: Literal["openai"] = key(REQUIRED, "Chat completions under `url`, which usually ends in `/v1`.")
     model: Name = key(REQUIRED, "The model's name on the server.")
     max_tokens: Count = key(40, "Longest answer.")
-    api_key_env: Name | None = key(None, "Environment variable that holds the key. Default: no key is sent.")
+    api_key_env: Name | None = key(
+        None, "Environment variable that holds the key. Default: no key is sent.", resumable=True
+    )
 
 
 class LlavaServer(Server):
@@ -132,14 +164,16 @@ Captioner = Annotated[
 class CaptionConfig(NetworkReward):
     """Prompt alignment."""
 
-    reads_prompts = True
-
     type: Literal["caption_bertscore"] = key(REQUIRED, "BERTScore recall of a caption of the image against its prompt.")
     captioner: Captioner = key(LocalCaptioner(), "What describes the image.")
     question: Prompt = key("Answer concisely: what is going on in this image?", "What the captioner is asked.")
     reference: Prompt = key("The image contains {prompt}", "What its answer is compared with.")
     scorer: Name = key("microsoft/deberta-xlarge-mnli", "Hub id or folder of the BERTScore model.")
     scorer_layer: Count | None = key(None, "Its layer. Default: the bert-score package's choice, for known models.")
+
+    @property
+    def prompts(self) -> Literal["required"]:
+        return "required"
 
     @field_validator("reference")
     @classmethod
@@ -159,10 +193,14 @@ class CaptionConfig(NetworkReward):
 class CustomRewardConfig(NetworkReward):
     """A reward of your own."""
 
-    reads_prompts = True
+    may_have_gradient = True  # known only once it is imported
 
     type: Reference = key(REQUIRED, "`package.module:name` of a function or class marked with `@reward`.")
     options: dict[str, Any] = key({}, "Keyword arguments for the function, or for the class's constructor.")
+
+    @property
+    def prompts(self) -> Literal["optional"]:
+        return "optional"
 
 
 RewardConfig = Annotated[

@@ -1,34 +1,16 @@
 """The whole config, and how stages are merged over it."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import model_validator
+from pydantic import ValidationError, model_validator
 
 from diffusion_rl.config.base import key
 from diffusion_rl.config.stage import Sections, Stage
 
 _RUN_KEYS = ("output_dir", "load")
 _RESERVED_NAMES = {"", "export", "checkpoints", "samples", "snapshots", "wandb"}
-
-
-def merge(base: Any, override: Any) -> Any:
-    """`override` over `base`: a section whose `type` changes is replaced whole, and null removes a key."""
-    if not isinstance(override, dict):
-        return override
-    if not isinstance(base, dict) or override.get("type", base.get("type")) != base.get("type", override.get("type")):
-        base = {}
-    merged = {**base, **{name: merge(base.get(name), value) for name, value in override.items()}}
-    return {name: value for name, value in merged.items() if override.get(name, True) is not None}
-
-
-def holds(raw: Any, path: str) -> bool:
-    """Whether nested dicts have the dotted key."""
-    for name in path.split("."):
-        if not isinstance(raw, dict) or name not in raw:
-            return False
-        raw = raw[name]
-    return True
 
 
 class Config(Sections):
@@ -39,71 +21,130 @@ class Config(Sections):
     @model_validator(mode="wrap")
     @classmethod
     def _resolve(cls, raw: Any, validate: Any) -> Self:
-        if not (isinstance(raw, dict) and isinstance(raw.get("stages"), list) and raw["stages"]):
+        has_stages = isinstance(raw, dict) and isinstance(raw.get("stages"), list) and raw["stages"]
+        if not has_stages:
             config: Self = validate(raw)
             if not config.stages:
-                config.check_sections()
-                for path, reason in config.unused_keys().items():
-                    raise ValueError(f"{path}: has no effect, because {reason}")
+                _check_single_stage(config)
             return config
+
+        run_keys = {name: raw[name] for name in _RUN_KEYS if name in raw}
         shared = {name: value for name, value in raw.items() if name != "stages" and name not in _RUN_KEYS}
-        stages = [merge(shared, stage) for stage in raw["stages"]]
-        config = validate({**{name: raw[name] for name in _RUN_KEYS if name in raw}, "stages": stages})
+        config = validate({**run_keys, "stages": [merge(shared, stage) for stage in raw["stages"]]})
         _check_stages(config.stages, raw["stages"])
-        for name in shared:
-            if shared[name] and not any(_inherits(shared[name], stage, name) for stage in raw["stages"]):
+        for name, section in shared.items():
+            if section and all(_replaces(stage, name, section) for stage in raw["stages"]):
                 raise ValueError(f"{name}: has no effect, because every stage replaces it")
-        return config
+        return config.model_copy(update=_top_level(shared, config.stages))
 
     def resolved_stages(self) -> list[Stage]:
         """Each stage with its own folder. A config with no `stages` is one nameless stage."""
         if not self.stages:
-            return [Stage.model_construct(name="", **{name: getattr(self, name) for name in Sections.model_fields})]
-        return [s.model_copy(update={"output_dir": str(Path(self.output_dir, s.name))}) for s in self.stages]
+            sections = {name: getattr(self, name) for name in Sections.model_fields}
+            return [Stage.model_construct(name="", **sections)]
+        folder = Path(self.output_dir)
+        return [stage.model_copy(update={"output_dir": str(folder / stage.name)}) for stage in self.stages]
+
+
+def merge(base: Any, override: Any) -> Any:
+    """`override` over `base`: a section whose `type` changes is replaced whole, and null removes a key."""
+    if not isinstance(override, dict):
+        return override
+    merged = dict(base) if isinstance(base, dict) and not _changes_type(base, override) else {}
+    for name, value in override.items():
+        if value is None:
+            merged.pop(name, None)
+        else:
+            merged[name] = merge(merged.get(name), value)
+    return merged
 
 
 def as_json(config: Sections) -> dict[str, Any]:
-    """The config with every default written out, as `Config` reads it back."""
+    """The config with its defaults written out, as `Config` reads it back."""
     if isinstance(config, Config) and config.stages:
-        stages = [stage.model_dump(mode="json", exclude=set(_RUN_KEYS)) for stage in config.stages]
+        stages = [_dump(stage, set(Stage.model_fields) - set(_RUN_KEYS)) for stage in config.stages]
         return {**config.model_dump(mode="json", include=set(_RUN_KEYS)), "stages": stages}
+    raw = _dump(config, set(Sections.model_fields))
     # A stage may carry shared settings that it does not use itself; alone, it would be refused for them.
-    raw = config.model_dump(mode="json", include=set(Sections.model_fields))
     for path in config.unused_keys():
         section, name = path.split(".")
         del raw[section][name]
     return raw
 
 
-def _inherits(section: Any, stage: Any, name: str) -> bool:
-    if not isinstance(stage, dict) or name not in stage or not isinstance(section, dict):
-        return True
-    own = stage[name]
-    return isinstance(own, dict) and own.get("type", section.get("type")) == section.get("type", own.get("type"))
+def _dump(config: Sections, names: set[str]) -> dict[str, Any]:
+    raw = config.model_dump(mode="json", include=names)
+    if not config.trainer_settings.rolls_out and "eta" not in config.sample.model_fields_set:
+        del raw["sample"]["eta"]  # written out, it would apply to previews and evaluation too
+    return raw
+
+
+def _top_level(shared: dict[str, Any], stages: list[Stage]) -> dict[str, Any]:
+    """The sections that a config with stages shows: what all stages agree on, or else what the top level says."""
+    sections = {}
+    for name in Sections.model_fields.keys() - _RUN_KEYS:
+        first = getattr(stages[0], name)
+        if all(getattr(stage, name) == first for stage in stages):
+            sections[name] = first
+        elif name in shared:
+            with suppress(ValidationError):  # a part of a section, which only the stages complete
+                sections[name] = getattr(Sections.model_validate({name: shared[name]}), name)
+    return sections
+
+
+def _changes_type(base: dict[str, Any], override: dict[str, Any]) -> bool:
+    return "type" in base and "type" in override and base["type"] != override["type"]
+
+
+def _replaces(stage: Any, name: str, section: Any) -> bool:
+    """Whether a stage, as it is written, takes nothing from the top level's `section`."""
+    if not isinstance(section, dict) or not _has_key(stage, name):
+        return False
+    return not isinstance(stage[name], dict) or _changes_type(section, stage[name])
+
+
+def _has_key(raw: Any, path: str) -> bool:
+    """Whether nested dicts have the dotted key."""
+    for name in path.split("."):
+        if not isinstance(raw, dict) or name not in raw:
+            return False
+        raw = raw[name]
+    return True
+
+
+def _check_single_stage(config: Config) -> None:
+    config.check_sections()
+    if unused := config.unused_keys():
+        path = next(iter(unused))
+        raise ValueError(f"{path}: has no effect, because {unused[path]}")
 
 
 def _check_stages(stages: list[Stage], written: list[Any]) -> None:
-    names = [stage.name.lower() for stage in stages]
-    for index, (stage, own) in enumerate(zip(stages, written, strict=True)):
+    for index, stage in enumerate(stages):
         try:
-            if names[index] in _RESERVED_NAMES or names.count(names[index]) > 1:
-                raise ValueError(f'name: "{stage.name}" is taken; choose another')
-            for name in _RUN_KEYS:
-                if holds(own, name):
-                    raise ValueError(f"{name}: belongs at the top level")
-            stage.check_sections()
-            if _base_model(stage) != _base_model(stages[0]):
-                raise ValueError("model.pretrained, unet.architecture and scheduler must be the same in every stage")
-            for path, reason in stage.unused_keys().items():
-                if holds(own, path) or all(path in other.unused_keys() for other in stages):
-                    raise ValueError(f"{path}: has no effect, because {reason}")
+            _check_stage(stage, written[index], stages)
         except ValueError as error:
             raise ValueError(f"stages.{index} ({stage.name}): {error}") from None
-    shapes = {
-        (lora.rank, lora.alpha or lora.rank, tuple(lora.targets)) for stage in stages if (lora := stage.unet.lora)
-    }
+    loras = [stage.unet.lora for stage in stages if stage.unet.lora]
+    shapes = {(lora.rank, lora.alpha or lora.rank, tuple(lora.targets)) for lora in loras}
     if len(shapes) > 1:
         raise ValueError("unet.lora: the stages train one LoRA, so its rank, alpha and targets must be the same in all")
+
+
+def _check_stage(stage: Stage, written: Any, stages: list[Stage]) -> None:
+    names = [other.name.lower() for other in stages]
+    if stage.name.lower() in _RESERVED_NAMES or names.count(stage.name.lower()) > 1:
+        raise ValueError(f'name: "{stage.name}" is taken; choose another')
+    for name in _RUN_KEYS:
+        if _has_key(written, name):
+            raise ValueError(f"{name}: belongs at the top level")
+    stage.check_sections()
+    if _base_model(stage) != _base_model(stages[0]):
+        raise ValueError("model.pretrained, unet.architecture and scheduler must be the same in every stage")
+    for path, reason in stage.unused_keys().items():
+        used_elsewhere = any(other.trainer and path not in other.unused_keys() for other in stages)
+        if _has_key(written, path) or not used_elsewhere:
+            raise ValueError(f"{path}: has no effect, because {reason}")
 
 
 def _base_model(stage: Stage) -> tuple[object, ...]:

@@ -1,16 +1,40 @@
-"""The `sample` section."""
+"""The `sample` section, and the changes to it that rollouts and evaluation may have."""
 
 from diffusion_rl.config.base import Count, NonNegative, Prompt, Prompts, Section, Share, key
 
 
+class SamplerChanges(Section):
+    """Sampler settings that replace those of the `sample` section."""
+
+    steps: Count | None = key(None, "Denoising steps. Default: `sample.steps`.")
+    guidance_scale: NonNegative | None = key(None, "Classifier-free guidance. Default: `sample.guidance_scale`.")
+
+
+class EvaluationSampler(SamplerChanges):
+    """Sampler settings for evaluation, previews and `diffusion-rl sample`."""
+
+    eta: Share | None = key(None, "Noise added at each step. Default: 0, as in stock DDIM and Euler samplers.")
+
+
 class SampleConfig(Section):
-    """How images are drawn: in rollouts, previews, evaluation and `diffusion-rl sample`."""
+    """How images are drawn. `trainer.sample` and `evaluate.sample` may change it for their own images."""
 
     steps: Count = key(50, "Denoising steps.")
     guidance_scale: NonNegative | None = key(None, "Classifier-free guidance; 1 is none. Default: 5 where it applies.")
     negative_prompt: Prompt = key("", "The prompt that guidance steers away from.")
-    eta: Share = key(1.0, "Noise added at each step: 0 is deterministic, 1 is DDPM.")
+    eta: Share = key(
+        1.0,
+        "Noise added at each step of rollouts and class images: 0 is deterministic, 1 is DDPM. Default for "
+        "`reward_backprop`: 0. If it is set for a trainer with no rollouts, previews and evaluation use it too.",
+    )
     size: Count | None = key(None, "Side of the images, in training too. Default: the checkpoint's.")
-    batch_size: Count = key(8, "Images in one network call of one process. Changes memory and speed only.")
-    previews: int = key(8, "Images in a preview grid; 0 switches previews off.", ge=0, le=1024)
-    preview_prompts: Prompts | None = key(None, "Prompts for previews. Default: taken from the data.")
+    batch_size: Count = key(
+        8, "Images in one network call of one process. Changes memory and speed only.", resumable=True
+    )
+    previews: int = key(8, "Images in a preview grid; 0 switches previews off.", ge=0, le=1024, resumable=True)
+    preview_prompts: Prompts | None = key(None, "Prompts for previews. Default: taken from the data.", resumable=True)
+
+    def with_changes(self, changes: SamplerChanges | None) -> "SampleConfig":
+        if changes is None:
+            return self
+        return self.model_copy(update=changes.model_dump(exclude_none=True))

@@ -5,48 +5,77 @@ from typing import Annotated, Any
 from pydantic import StringConstraints, ValidationInfo, field_validator
 
 from diffusion_rl.config.base import REQUIRED, Name, Natural, Section, key
-from diffusion_rl.config.data import DataConfig, ImagesConfig, PromptsConfig, WebDatasetConfig
+from diffusion_rl.config.data import DataConfig, ImagesConfig, WebDatasetConfig
 from diffusion_rl.config.evaluate import EvaluateConfig
+from diffusion_rl.config.load import LoadConfig
 from diffusion_rl.config.model import CascadeArchitecture, ModelConfig, SchedulerConfig, UNetConfig
-from diffusion_rl.config.sample import SampleConfig
-from diffusion_rl.config.tracker import ConsoleConfig, LoadConfig, TrackerConfig
-from diffusion_rl.config.train import EmaConfig, LrScheduleConfig, TrainConfig
-from diffusion_rl.config.trainer import DDPOConfig, DenoisingConfig, TextualInversionConfig, TrainerConfig
+from diffusion_rl.config.sample import EvaluationSampler, SampleConfig
+from diffusion_rl.config.tracker import ConsoleConfig, TrackerConfig
+from diffusion_rl.config.train import TrainConfig
+from diffusion_rl.config.trainers import TrainerConfig
+from diffusion_rl.config.trainers.base import TrainerSettings
+
+_WHOLE_UNET_LR = 1e-5
+UNRANKED = (
+    "exporting the best checkpoint (train.export_best, evaluate.max_drift) needs train.keep_best, "
+    "and data.splits.val or, for a trainer with rewards, an evaluate section"
+)
 
 
 class Sections(Section):
     """The keys that a config and each of its stages have."""
 
     seed: Natural = key(0, "Every random draw of the run is derived from this.")
-    output_dir: Name = key("runs/default", "The run folder.")
+    output_dir: Name = key("runs/default", "The run folder.", resumable=True)
     model: ModelConfig = key(ModelConfig(), "The checkpoint to start from.")
     unet: UNetConfig = key(UNetConfig(), "The denoising network and how it is trained.")
     scheduler: SchedulerConfig = key(SchedulerConfig(), "The noise schedule.")
-    sample: SampleConfig = key(SampleConfig(), "How images are drawn.")
     data: DataConfig | None = key(None, "Prompts or images.")
     trainer: TrainerConfig | None = key(None, "What is trained, with which loss.")
+    sample: SampleConfig = key(SampleConfig(), "How images are drawn.", validate_default=True)
     train: TrainConfig = key(TrainConfig(), "The loop.", validate_default=True)
     evaluate: EvaluateConfig | None = key(None, "Evaluation during training. Default, or when empty: none.")
-    tracker: TrackerConfig = key(ConsoleConfig(), "Where progress is shown.")
-    load: LoadConfig | None = key(None, "An earlier run to resume or to take weights from.")
+    tracker: TrackerConfig = key(ConsoleConfig(), "Where progress is shown.", resumable=True)
+    load: LoadConfig | None = key(None, "An earlier run to resume or to take weights from.", resumable=True)
 
     @field_validator("evaluate", "load", mode="before")
     @classmethod
     def _empty_is_absent(cls, value: Any) -> Any:
         return None if value == {} else value
 
-    @field_validator("train")
+    @field_validator("sample", "train")
     @classmethod
-    def _trainer_defaults(cls, train: TrainConfig, info: ValidationInfo) -> TrainConfig:
-        trainer, unet = info.data.get("trainer"), info.data.get("unet")
-        defaults: dict[str, Any] = {}
-        if trainer and unet and not unet.lora and not unet.architecture:
-            defaults["lr"] = 1e-5
-        if isinstance(trainer, DDPOConfig):
-            defaults["batch_size"] = min(64, trainer.samples_per_epoch)
-        if isinstance(trainer, TextualInversionConfig):
-            defaults.update(lr=5e-3, weight_decay=0.0, ema=EmaConfig(), lr_schedule=LrScheduleConfig(type="one_cycle"))
-        return train.with_defaults(**defaults)
+    def _trainer_defaults(cls, section: Section, info: ValidationInfo) -> Section:
+        trainer = info.data.get("trainer")
+        unet = info.data.get("unet")
+        if trainer is None or unet is None:  # missing or invalid, which is reported elsewhere
+            return section
+        section = section.with_defaults(**trainer.defaults().get(info.field_name, {}))
+        if info.field_name == "train" and not unet.lora and not unet.architecture:
+            section = section.with_defaults(lr=_WHOLE_UNET_LR)
+        return section
+
+    @property
+    def trainer_settings(self) -> TrainerSettings:
+        if self.trainer is None:
+            raise ValueError("trainer: this section is required")
+        return self.trainer
+
+    @property
+    def training_sample(self) -> SampleConfig:
+        """How the images that are trained on are drawn: rollouts and class images."""
+        return self.sample.with_changes(self.trainer_settings.training_sampler())
+
+    @property
+    def evaluation_sample(self) -> SampleConfig:
+        """How the images that are looked at are drawn: evaluation, previews and `diffusion-rl sample`.
+
+        They are deterministic by default, because that is how stock pipelines will draw from the export.
+        """
+        settings = self.sample
+        if self.trainer_settings.rolls_out or "eta" not in settings.model_fields_set:
+            settings = settings.with_changes(EvaluationSampler(eta=0.0))
+        return settings.with_changes(self.evaluate.sample if self.evaluate else None)
 
     @property
     def exports_best(self) -> bool:
@@ -58,68 +87,45 @@ class Sections(Section):
 
     def check_sections(self) -> None:
         """Raise ValueError where one section contradicts another."""
-        if self.trainer is None:
-            raise ValueError("trainer: this section is required")
+        trainer = self.trainer_settings
         if (self.model.pretrained is None) == (self.unet.architecture is None):
             raise ValueError("needs exactly one of model.pretrained and unet.architecture")
-        if isinstance(self.trainer, DDPOConfig):
-            self._check_ddpo(self.trainer)
-        if isinstance(self.trainer, DenoisingConfig):
-            if not isinstance(self.data, ImagesConfig):
-                raise ValueError(f"data: the {self.trainer.type} trainer needs folder, webdataset or shapes data")
-            if self.trainer.scale_v_loss and self.scheduler.prediction_type not in (None, "v_prediction"):
-                raise ValueError("trainer.scale_v_loss needs scheduler.prediction_type v_prediction")
-        stored = isinstance(self.data, WebDatasetConfig) and self.data.embeddings
-        if isinstance(cascade := self.unet.architecture, CascadeArchitecture) and not (stored or cascade.image_encoder):
-            raise ValueError("a cascade needs data.embeddings or unet.architecture.image_encoder")
-        ranked = self.has_validation or (isinstance(self.trainer, DDPOConfig) and self.evaluate)
-        if self.exports_best and not (ranked and self.train.keep_best):
-            raise ValueError(
-                "exporting the best checkpoint (train.export_best, evaluate.max_drift) needs train.keep_best, "
-                "and data.splits.val or, for ddpo, an evaluate section"
-            )
-
-    def _check_ddpo(self, trainer: DDPOConfig) -> None:
-        if self.data is not None and not isinstance(self.data, PromptsConfig):
-            raise ValueError(f"data.type: the ddpo trainer takes prompts, not {self.data.type}")
-        if self.sample.eta == 0:
-            raise ValueError("sample.eta: 0 makes sampling deterministic, which leaves ddpo no policy to train")
-        if trainer.samples_per_epoch % self.train.batch_size:
-            raise ValueError(
-                f"trainer.samples_per_epoch ({trainer.samples_per_epoch}) must be a multiple of "
-                f"train.batch_size ({self.train.batch_size})"
-            )
-        if window := trainer.window:
-            latest = window.earliest if window.latest is None else window.latest
-            if latest < window.earliest:
-                raise ValueError("trainer.window: latest comes before earliest")
-            if latest + window.size >= self.sample.steps:
-                raise ValueError(f"trainer.window: must end before the last of sample.steps ({self.sample.steps})")
+        trainer.check(self)
+        if isinstance(self.unet.architecture, CascadeArchitecture):
+            has_embeddings = isinstance(self.data, WebDatasetConfig) and self.data.embeddings
+            if not (has_embeddings or self.unet.architecture.image_encoder):
+                raise ValueError("a cascade needs data.embeddings or unet.architecture.image_encoder")
+        if self.exports_best and not (self.train.keep_best and trainer.can_rank_checkpoints(self)):
+            raise ValueError(UNRANKED)
 
     def unused_keys(self) -> dict[str, str]:
-        """The settings that were changed and that this trainer cannot use, each with the reason."""
-        unused: dict[str, str] = {}
-
-        def note(section: str, names: list[str], reason: str) -> None:
-            if values := getattr(self, section):
-                unused.update({f"{section}.{name}": reason for name in values.changed(*names)})
-
-        if isinstance(self.trainer, TextualInversionConfig):
-            note("unet", ["lora", "train_mask"], "textual_inversion trains only the new tokens")
-        if isinstance(self.trainer, DenoisingConfig):
-            note("evaluate", ["prompts", "max_drift"], "it applies to ddpo alone")
+        """The settings that were changed and that this stage cannot use, each with the reason."""
+        reasons = self.trainer_settings.unused_keys() | self._unused_sample_keys()
         if not self.has_validation:
-            note("train", ["validate_every_steps", "validate_every_epochs"], "data.splits holds out no val share")
-            if isinstance(self.data, ImagesConfig):
-                note("data", ["validation_samples"], "data.splits holds out no val share")
+            paths = ["train.validate_every_steps", "train.validate_every_epochs", "data.validation_samples"]
+            reasons |= dict.fromkeys(paths, "data.splits holds out no val share")
         if not self.sample.previews:
-            note("sample", ["preview_prompts"], "sample.previews is 0")
-            note("train", ["preview_every_steps", "preview_every_epochs"], "sample.previews is 0")
-        if self.sample.guidance_scale == 1:
-            note("sample", ["negative_prompt"], "sample.guidance_scale is 1")
+            paths = ["sample.preview_prompts", "train.preview_every_steps", "train.preview_every_epochs"]
+            reasons |= dict.fromkeys(paths, "sample.previews is 0")
         if self.unet.architecture:
-            note("model", ["revision"], "there is no model.pretrained")
-        return unused
+            reasons["model.revision"] = "there is no model.pretrained"
+        return {path: reason for path, reason in reasons.items() if self._is_changed(path)}
+
+    def _unused_sample_keys(self) -> dict[str, str]:
+        reasons = {}
+        if self.training_sample.guidance_scale == self.evaluation_sample.guidance_scale == 1:
+            reasons["sample.negative_prompt"] = "sample.guidance_scale is 1"
+        if self.evaluate:
+            replaced = self.evaluate.sample.model_dump(exclude_none=True).keys()
+            if training := self.trainer_settings.training_sampler():
+                replaced = training.model_dump(include=set(replaced), exclude_none=True).keys()
+            reasons |= {f"sample.{name}": "every sampler has its own" for name in replaced}
+        return reasons
+
+    def _is_changed(self, path: str) -> bool:
+        section_name, name = path.split(".")
+        section = getattr(self, section_name)
+        return hasattr(section, name) and bool(section.changed(name))
 
 
 class Stage(Sections):

@@ -1,8 +1,8 @@
-"""The `tracker` and `load` sections."""
+"""The `tracker` section."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import Tag, model_validator
+from pydantic import Tag
 
 from diffusion_rl.config.base import REQUIRED, Name, Section, by_type, key
 
@@ -29,21 +29,3 @@ class WandbConfig(Section):
 TrackerConfig = Annotated[
     Annotated[ConsoleConfig, Tag("console")] | Annotated[WandbConfig, Tag("wandb")], by_type("console")
 ]
-
-
-class LoadConfig(Section):
-    """An earlier run to start from."""
-
-    source: Literal["file", "wandb"] = key("file", "Where it is.")
-    path: Name | None = key(
-        None, "A run, checkpoint or export folder, or ENTITY/PROJECT/RUN_ID. Default: `output_dir`."
-    )
-    resume: bool = key(False, "Continue it exactly. Otherwise only its weights and added tokens are taken.")
-
-    @model_validator(mode="after")
-    def _has_a_path(self) -> Self:
-        if self.source == "wandb" and len((self.path or "").split("/")) != 3:
-            raise ValueError("path must be ENTITY/PROJECT/RUN_ID")
-        if self.path is None and not self.resume:
-            raise ValueError("needs a path, or resume")
-        return self

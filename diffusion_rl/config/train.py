@@ -58,13 +58,16 @@ class OptimizerConfig(Section):
     @field_validator("options")
     @classmethod
     def _not_set_elsewhere(cls, options: dict[str, Any]) -> dict[str, Any]:
-        for name in {"lr", "weight_decay"} & options.keys():
-            raise ValueError(f"set {name} as train.{name}")
+        for name in ("lr", "weight_decay"):
+            if name in options:
+                raise ValueError(f"set {name} as train.{name}")
         return options
 
 
 class EmaConfig(Section):
     """A moving average of the trained weights, which validation, previews and the export use."""
+
+    all_resumable = True
 
     decay: Decay = key(0.9999, "The decay; with `warmup`, its ceiling.")
     warmup: bool = key(True, "Use 1 - (1 + step / inv_gamma)^-power until it reaches `decay`.")
@@ -81,16 +84,18 @@ class EmaConfig(Section):
 class TrainConfig(Section):
     """The loop: length, batches, optimiser and what is saved when."""
 
-    epochs: Count = key(100, "Passes over the data; for `ddpo`, rollouts.")
+    all_resumable = True
+
+    epochs: Count = key(100, "Passes over the data; for trainers with rewards, rollouts.")
     max_steps: Count | None = key(None, "Optimiser updates. When set, it replaces `epochs`.")
-    batch_size: Count = key(4, "Samples in an update, over all processes. Default for `ddpo`: 64.")
+    batch_size: Count = key(4, "Samples in an update, over all processes. Default for `ddpo`: 64.", resumable=False)
     micro_batch_size: Count = key(4, "Samples in one backward pass of one process. Changes memory and speed only.")
     lr: Positive = key(3e-4, "Peak learning rate. Default for a whole pretrained UNet: 1e-5; for new tokens: 5e-3.")
     lr_schedule: LrScheduleConfig = key(LrScheduleConfig(), "Default: constant; `one_cycle` for new tokens.")
-    optimizer: OptimizerConfig = key(OptimizerConfig(), "The optimiser.")
+    optimizer: OptimizerConfig = key(OptimizerConfig(), "The optimiser.", resumable=False)
     weight_decay: NonNegative = key(1e-4, "Weight decay, never on biases and norms. Default for new tokens: 0.")
     max_grad_norm: Positive | Off = key(1.0, "Clip the gradient to this norm.")
-    ema: EmaConfig | Off = key(False, "Average the weights. On by default for new tokens.")
+    ema: EmaConfig | Off = key(False, "Average the weights. On by default for new tokens.", resumable=False)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = key(
         "auto", "Precision of the networks. `auto`: bf16 where the hardware has it, else fp16 on a GPU, else fp32."
     )

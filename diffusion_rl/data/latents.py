@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,8 +14,9 @@ from diffusion_rl.data.examples import Example
 from diffusion_rl.data.loading import to_inputs
 from diffusion_rl.functional.gaussian import Gaussian
 from diffusion_rl.io.files import atomic
-from diffusion_rl.models.base import DiffusionModel
+from diffusion_rl.io.images import Size
 from diffusion_rl.models.inputs import Inputs, concatenate
+from diffusion_rl.models.model import DiffusionModel
 
 _MEMORY_BYTES = 4 * 2**30
 
@@ -32,18 +32,21 @@ class LatentCache:
         self._memory: dict[str, dict[str, Tensor]] = {}
         self._folder = None
         if folder:
-            identity = f"{settings} {model.size} {model.dtype} {model.device.type} {model.encoder_fingerprint()}"
+            identity = f"{settings} {model.default_size} {model.dtype} {model.device.type} {model.codec.fingerprint()}"
             self._folder = Path(folder, hashlib.sha256(identity.encode()).hexdigest()[:16])
 
     def __contains__(self, digest: object) -> bool:
         return isinstance(digest, str) and (digest in self._memory or self._stored(digest) is not None)
 
     def _stored(self, digest: str) -> dict[str, Tensor] | None:
-        if self._folder:
-            with suppress(OSError, SafetensorError):  # a missing or damaged entry is made again
-                self._remember(digest, entry := load((self._folder / f"{digest}.safetensors").read_bytes()))
-                return entry
-        return None
+        if self._folder is None:
+            return None
+        try:
+            entry = load((self._folder / f"{digest}.safetensors").read_bytes())
+        except (OSError, SafetensorError):  # a missing or damaged entry is made again
+            return None
+        self._remember(digest, entry)
+        return entry
 
     def _remember(self, digest: str, entry: dict[str, Tensor]) -> None:
         if len(self._memory) * 2 * entry["mean"].nbytes < _MEMORY_BYTES:
@@ -65,6 +68,7 @@ class LatentCache:
         return entry
 
     def __call__(self, examples: Sequence[Example]) -> tuple[Inputs, Gaussian]:
-        entries, device = concatenate([self._entry(example) for example in examples]), self.model.device
-        inputs = replace(to_inputs(examples), geometry=entries["geometry"])
-        return inputs, Gaussian(entries["mean"].to(device), entries["std"].to(device))
+        entries = concatenate([self._entry(example) for example in examples])
+        height, width = (side * self.model.codec.downscale for side in entries["mean"].shape[-2:])
+        inputs = replace(to_inputs(examples), images=None, geometry=entries["geometry"], size=Size(height, width))
+        return inputs, Gaussian(entries["mean"], entries["std"]).to(self.model.device)

@@ -6,7 +6,7 @@ from diffusion_rl.config.data import PromptsConfig
 from diffusion_rl.config.messages import nearest
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.text import clean_line, read_text
-from diffusion_rl.models.vision import imagenet_labels
+from diffusion_rl.vision.loading import imagenet_labels
 
 SIMPLE_ANIMALS = """cat dog horse monkey rabbit zebra spider bird sheep deer cow goat lion tiger bear raccoon fox wolf
 lizard beetle ant butterfly fish shark whale dolphin squirrel mouse rat snake turtle frog chicken duck goose bee pig

@@ -11,7 +11,7 @@ import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -20,7 +20,7 @@ from diffusion_rl.config.loading import validate
 from diffusion_rl.config.root import Config
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import atomic, remove, sha256
-from diffusion_rl.models.weights import Weights
+from diffusion_rl.models.weights.delta import Weights
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,16 @@ START = "start.safetensors"
 
 class DamagedCheckpointError(InputError):
     pass
+
+
+class TrainedWeights(NamedTuple):
+    raw: Weights
+    average: Weights | None
+
+    @property
+    def result(self) -> Weights:
+        """What is evaluated and exported."""
+        return self.average or self.raw
 
 
 @dataclass(frozen=True)
@@ -59,14 +69,18 @@ class Checkpoint:
     def config(self) -> Config:
         return validate(Config, self.index["config"], str(self.path / INDEX))
 
-    def weights(self, kind: str) -> Weights | None:
-        """`weights`, `average`, or `start`: what differed from the base model when the run began."""
-        name = f"../{START}" if kind == "start" else f"{kind}.safetensors"
-        return load_file(self.path / name) if name in self.index["files"] else None
+    def start(self) -> Weights:
+        """The weight delta with which the run began."""
+        return load_file(self.path / ".." / START)
+
+    def trained_weights(self) -> TrainedWeights:
+        has_average = "average.safetensors" in self.index["files"]
+        average = load_file(self.path / "average.safetensors") if has_average else None
+        return TrainedWeights(load_file(self.path / "weights.safetensors"), average)
 
     def result(self) -> Weights:
-        """All that differs from the base model, averaged where there is an average."""
-        return (self.weights("start") or {}) | (self.weights("average") or self.weights("weights") or {})
+        """The whole weight delta, averaged where there is an average."""
+        return self.start() | self.trained_weights().result
 
     def state(self) -> dict[str, Any]:
         return _join(self.index["state"], load_file(self.path / "state.safetensors"))
@@ -88,7 +102,8 @@ class Checkpoints:
 
     def latest(self) -> Checkpoint | None:
         """The newest intact checkpoint, or None if there is none at all."""
-        for step in reversed(steps := self.steps()):
+        steps = self.steps()
+        for step in reversed(steps):
             try:
                 return Checkpoint.open(self.path(step))
             except DamagedCheckpointError as error:
@@ -104,31 +119,34 @@ class Checkpoints:
         with atomic(self.folder / START) as partial:
             _save(weights, partial)
 
-    def adopt(self, checkpoint: Checkpoint) -> None:
+    def copy_in(self, checkpoint: Checkpoint) -> None:
         """Copy in a checkpoint of another folder, with its starting weights and the best one that it names."""
-        if (other := Checkpoints(checkpoint.path.parent)).folder.resolve() == self.folder.resolve():
+        other = Checkpoints(checkpoint.path.parent)
+        if other.folder.resolve() == self.folder.resolve():
             return
         with atomic(self.folder / START) as partial:
             shutil.copyfile(other.folder / START, partial)
-        sources = {step: other.path(step) for step in other.steps() if step == checkpoint.best_step}
-        for step, source in (sources | {checkpoint.step: checkpoint.path}).items():
+        sources = {checkpoint.step: checkpoint.path}
+        if checkpoint.best_step in other.steps():
+            sources.setdefault(checkpoint.best_step, other.path(checkpoint.best_step))
+        for step, source in sorted(sources.items()):
             with atomic(self.path(step)) as partial:
                 shutil.copytree(source, partial)
 
-    def save(self, index: dict[str, Any], weights: Weights, average: Weights | None, state: dict[str, Any]) -> Path:
+    def save(self, index: dict[str, Any], weights: TrainedWeights, state: dict[str, Any]) -> None:
         """`index` holds the step, the best step and the config."""
         self._start_digest = self._start_digest or sha256(self.folder / START)
         tensors: dict[str, Tensor] = {}
         index = {"format_version": FORMAT_VERSION, **index, "state": _split(state, tensors), "files": {}}
-        with atomic(path := self.path(index["step"])) as partial:
+        with atomic(self.path(index["step"])) as partial:
             partial.mkdir()
-            for name, content in {"weights": weights, "average": average, "state": tensors}.items():
+            for name, content in {"weights": weights.raw, "average": weights.average, "state": tensors}.items():
                 if content is not None:
-                    _save(content, file := partial / f"{name}.safetensors")
+                    file = partial / f"{name}.safetensors"
+                    _save(content, file)
                     index["files"][file.name] = sha256(file)
             index["files"][f"../{START}"] = self._start_digest
             (partial / INDEX).write_text(json.dumps({**index, "sha256": _digest(index)}))
-        return path
 
     def rotate(self, keep: int) -> None:
         """Remove all but the `keep` latest, and whichever those name as the best."""
@@ -141,9 +159,11 @@ class Checkpoints:
 
     def set_aside_after(self, step: int) -> None:
         """Later checkpoints are damaged or belong to a history that is being rewritten; they keep their files."""
-        for later in filter(step.__lt__, self.steps()):
-            remove(aside := self.path(later).with_suffix(".superseded"))
-            self.path(later).rename(aside)
+        for later in self.steps():
+            if later > step:
+                aside = self.path(later).with_suffix(".superseded")
+                remove(aside)
+                self.path(later).rename(aside)
 
 
 def _read_index(path: Path) -> dict[str, Any]:
@@ -174,7 +194,8 @@ def _save(tensors: Weights, path: Path) -> None:
 def _split(node: Any, tensors: dict[str, Tensor]) -> Any:
     """`node` as JSON, with each tensor moved to `tensors` and {"$tensor": its key} in its place."""
     if isinstance(node, Tensor):
-        tensors[key := str(len(tensors))] = node
+        key = str(len(tensors))
+        tensors[key] = node
         return {"$tensor": key}
     if isinstance(node, dict):
         return {name: _split(value, tensors) for name, value in node.items()}
@@ -182,6 +203,11 @@ def _split(node: Any, tensors: dict[str, Tensor]) -> Any:
 
 
 def _join(node: Any, tensors: dict[str, Tensor]) -> Any:
-    if isinstance(node, dict):
-        return tensors[node["$tensor"]] if "$tensor" in node else {k: _join(v, tensors) for k, v in node.items()}
-    return [_join(item, tensors) for item in node] if isinstance(node, list) else node
+    """The inverse of `_split`."""
+    if isinstance(node, list):
+        return [_join(item, tensors) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "$tensor" in node:
+        return tensors[node["$tensor"]]
+    return {name: _join(value, tensors) for name, value in node.items()}

@@ -1,39 +1,63 @@
-"""The run's length and what is due when, all in updates."""
+"""The run's length, its learning rate and what is due when, all in updates."""
 
 import math
-from collections.abc import Callable
+from typing import Literal
 
 from diffusion_rl.config.stage import Stage
 from diffusion_rl.functional.rates import lr_factor
 from diffusion_rl.trainers.base import Trainer
 
+Event = Literal["save", "preview", "validate", "evaluate", "snapshot"]
+
 _ROUNDING = 1e-9
+_USUAL_INTERVAL = 100
 
 
 class Timetable:
     def __init__(self, config: Stage, trainer: Trainer) -> None:
-        train, evaluate = config.train, config.evaluate
+        self.train = train = config.train
 
         def updates(steps: float | None, epochs: float | None) -> float | None:
             # An epoch's length is asked for only when needed, because shards would have to be counted.
-            return steps if steps is not None or epochs is None else epochs * trainer.updates_per_epoch()
+            if steps is None and epochs is not None:
+                return epochs * trainer.updates_per_epoch()
+            return steps
 
         self.total = math.ceil((updates(train.max_steps, train.epochs) or 0) - _ROUNDING)
-        by_samples = train.save_every_samples and train.save_every_samples / trainer.samples_per_update()
-        self.intervals = {
-            "save": updates(train.save_every_steps or by_samples, train.save_every_epochs) or 100,
+        self.last_step = self.total
+
+        save_every = updates(train.save_every_steps, train.save_every_epochs)
+        if train.save_every_samples:
+            save_every = train.save_every_samples / trainer.samples_per_update()
+        self.intervals: dict[Event, float | None] = {
+            "save": save_every or _USUAL_INTERVAL,
             "preview": updates(train.preview_every_steps, train.preview_every_epochs) or math.ceil(self.total / 5),
-            "validate": updates(train.validate_every_steps, train.validate_every_epochs) or 100,
-            "evaluate": evaluate and updates(evaluate.every_steps, evaluate.every_epochs),
+            "validate": updates(train.validate_every_steps, train.validate_every_epochs) or _USUAL_INTERVAL,
             "snapshot": updates(train.export_every_steps, train.export_every_epochs),
         }
-        schedule = train.lr_schedule
-        warmup = updates(schedule.warmup_steps, schedule.warmup_epochs)
-        warmup = round(self.total / 10 * (schedule.type == "one_cycle") if warmup is None else warmup)
-        shape = schedule.model_dump(exclude={"warmup_steps", "warmup_epochs"})
-        self.lr: Callable[[int], float] = lambda step: train.lr * lr_factor(step, self.total, warmup, **shape)
+        if config.evaluate:
+            self.intervals["evaluate"] = updates(config.evaluate.every_steps, config.evaluate.every_epochs)
 
-    def due(self, event: str, step: int) -> bool:
+        warmup = updates(train.lr_schedule.warmup_steps, train.lr_schedule.warmup_epochs)
+        if warmup is None:
+            warmup = self.total / 10 if train.lr_schedule.type == "one_cycle" else 0
+        self.warmup = round(warmup)
+
+    def stop_at(self, step: int) -> None:
+        """End the run early. The learning rate keeps the schedule of the whole length."""
+        self.last_step = step
+
+    def lr(self, step: int) -> float:
+        shape = self.train.lr_schedule.model_dump(exclude={"warmup_steps", "warmup_epochs"})
+        return self.train.lr * lr_factor(step, self.total, self.warmup, **shape)
+
+    def is_due(self, event: Event, step: int) -> bool:
         """Whether update number `step` completed one of the event's intervals."""
-        every = self.intervals[event]
-        return bool(every and int(step / every + _ROUNDING) > int((step - 1) / every + _ROUNDING))
+        every = self.intervals.get(event)
+        if not every or step == 0:
+            return False
+        return int(step / every + _ROUNDING) > int((step - 1) / every + _ROUNDING)
+
+    def is_due_or_an_end(self, event: Event, step: int) -> bool:
+        """As `is_due`, and also at the run's start and at its end."""
+        return step == 0 or step >= self.last_step or self.is_due(event, step)

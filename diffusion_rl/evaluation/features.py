@@ -9,9 +9,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from diffusion_rl.errors import InputError
+from diffusion_rl.io.hub import loading
 from diffusion_rl.io.images import to_uint8
-from diffusion_rl.models.source import loading
-from diffusion_rl.models.vision import VisionModel, load_vision
+from diffusion_rl.vision.loading import load_vision
+from diffusion_rl.vision.model import VisionModel, VisionOutput
 
 INCEPTION = "inception"
 
@@ -48,8 +49,10 @@ def _load_inception(name: str, layer: int) -> VisionModel:
         if name != INCEPTION:
             # torch-fidelity would unpickle the file in full, so it gets a copy that holds only tensors.
             state = load_file(name) if name.endswith(".safetensors") else torch.load(name, "cpu", weights_only=True)
-            torch.save(state, weights := io.BytesIO())
+            weights = io.BytesIO()
+            torch.save(state, weights)
             weights.seek(0)
         network: Any = FeatureExtractorInceptionV3(INCEPTION, [str(layer), "logits_unbiased"], weights, verbose=False)
     label = f"{INCEPTION}-{layer}" + ("" if name == INCEPTION else f" ({Path(name).name})")
-    return VisionModel(label, network, _InceptionInput(), lambda network, x: network(x), [str(i) for i in range(1008)])
+    classes = [str(index) for index in range(1008)]
+    return VisionModel(label, network, _InceptionInput(), lambda x: VisionOutput(*network(x)), classes)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.features import INCEPTION, load_extractor
 from diffusion_rl.functional import metrics
 from diffusion_rl.functional.randomness import generator
-from diffusion_rl.models.source import loading
+from diffusion_rl.io.hub import loading
 from diffusion_rl.parallel.processes import Processes
 
 log = logging.getLogger(__name__)
@@ -35,15 +36,21 @@ class ImageSet:
     @classmethod
     def gather(cls, parts: Sequence[tuple[int, Table]], processes: Processes) -> "ImageSet":
         """Join every process's tables, in the order of their numbers."""
-        ordered = [
-            t for _, t in sorted((p for own in processes.gather_objects(parts) for p in own), key=lambda p: p[0])
-        ]
-        return cls({name: torch.cat([table[name] for table in ordered]) for name in (ordered[0] if ordered else ())})
+        numbered = [part for own in processes.gather_objects(parts) for part in own]
+        tables = [table for _, table in sorted(numbered, key=itemgetter(0))]
+        if not tables:
+            return cls()
+        return cls({name: torch.cat([table[name] for table in tables]) for name in tables[0]})
+
+    def means(self, prefix: str) -> dict[str, float]:
+        return {name: float(column.mean()) for name, column in self.table.items() if name.startswith(prefix)}
 
 
 class Measurer:
     def __init__(self, settings: EvaluateConfig, device: torch.device, seed: int) -> None:
-        self.settings, self.device, self.seed = settings, device, seed
+        self.settings = settings
+        self.device = device
+        self.seed = seed
         self.extractor = self.lpips = None
         self._warned = False
         if settings.needs_features:
@@ -57,23 +64,22 @@ class Measurer:
             with loading(f"LPIPS's {settings.lpips_net} backbone", advice):
                 self.lpips = LearnedPerceptualImagePatchSimilarity(settings.lpips_net).net.to(device)
 
-    def describe(self, images: Tensor) -> Table:
+    def measure(self, images: Tensor) -> Table:
         if self.extractor is None:
             return {"count": torch.ones(len(images))}
         features, logits = self.extractor(images)
-        wanted = logits is not None and "is" in self.settings.metrics
-        # Copies, because a feature vector is often a view that keeps a whole activation alive.
-        return {
-            "features": features.cpu().clone(),
-            **({"logits": logits.cpu()} if wanted and logits is not None else {}),
-        }
+        # A copy, because a feature vector is often a view that keeps a whole activation alive.
+        table = {"features": features.cpu().clone()}
+        if logits is not None and "is" in self.settings.metrics:
+            table["logits"] = logits.cpu()
+        return table
 
     def check_pair_size(self, side: int) -> None:
         if self.lpips and side < 32:
             raise InputError(f"LPIPS needs images of at least 32 px, and these have {side}")
 
     @torch.no_grad()
-    def describe_pairs(self, first: Tensor, second: Tensor) -> Table:
+    def measure_pairs(self, first: Tensor, second: Tensor) -> Table:
         if self.lpips is None:
             return {}
         self.check_pair_size(min(first.shape[-2:]))
@@ -81,25 +87,22 @@ class Measurer:
 
     def compare(self, real: ImageSet, fake: ImageSet, same_seeds: bool = False) -> dict[str, float]:
         """With `same_seeds`, row i of both sets was drawn from one seed, and KID is also reported as the drift."""
-        wanted, scores = self.settings.metrics, {}
+        wanted = self.settings.metrics
+        scores = {}
         if self.extractor and any(len(part) < 2 and part.moments is None for part in (real, fake)):
             raise InputError(f"each set needs at least two images, and these have {len(real)} and {len(fake)}")
         if "fid" in wanted:
-            first, second = (part.moments or metrics.moments(part.table["features"]) for part in (real, fake))
-            if len(first[0]) != len(second[0]):
-                raise InputError(f"one set has {len(first[0])} features and the other {len(second[0])}")
-            fewest = min((len(part) for part in (real, fake) if len(part)), default=len(first[0]) + 1)
-            if fewest <= len(first[0]) and not self._warned:
-                self._warned = True
-                log.warning("FID of %d images and %d features is biased upwards; prefer KID", fewest, len(first[0]))
-            scores["fid"] = metrics.frechet_distance(first, second)
+            scores["fid"] = self._fid(real, fake)
         if "kid" in wanted or (same_seeds and self.extractor):
-            x, y = _column(real, "features", "kid"), _column(fake, "features", "kid")
+            x = _column(real, "features", "kid")
+            y = _column(fake, "features", "kid")
             size = min(self.settings.kid_subset_size, len(x), len(y))
             source = generator(self.seed, "kid")
             mean, std = metrics.kernel_distance(x, y, self.settings.kid_subsets, size, source, same_seeds)
-            scores |= {"kid_mean": mean, "kid_std": std} if "kid" in wanted else {}
-            scores |= {"drift": mean, "diversity": metrics.diversity(y, x)} if same_seeds else {}
+            if "kid" in wanted:
+                scores |= {"kid_mean": mean, "kid_std": std}
+            if same_seeds:
+                scores |= {"drift": mean, "diversity": metrics.diversity(y, x)}
         if "is" in wanted:
             logits = _column(fake, "logits", "is")
             splits = max(1, min(self.settings.is_splits, len(logits) // 10))
@@ -107,6 +110,17 @@ class Measurer:
         if "lpips" in fake.table:
             scores["lpips"] = float(fake.table["lpips"].mean())
         return scores
+
+    def _fid(self, real: ImageSet, fake: ImageSet) -> float:
+        first, second = (part.moments or metrics.moments(part.table["features"]) for part in (real, fake))
+        width = len(first[0])
+        if len(second[0]) != width:
+            raise InputError(f"one set has {width} features and the other {len(second[0])}")
+        sizes = [len(part) for part in (real, fake) if len(part)]  # saved statistics may not say
+        if sizes and min(sizes) <= width and not self._warned:
+            self._warned = True
+            log.warning("FID of %d images and %d features is biased upwards; prefer KID", min(sizes), width)
+        return metrics.frechet_distance(first, second)
 
     def method(self, real: ImageSet, fake: ImageSet) -> dict[str, Any]:
         """How the scores were made, to be kept with them."""

@@ -11,29 +11,32 @@ from diffusion_rl.functional.schedule import Schedule
 
 @dataclass
 class FlowSchedule(Schedule):
-    """x_t = (1 - s) x0 + s noise, with s = t / levels (Liu et al. 2022; Esser et al. 2024)."""
+    """x_t = (1 - s) x0 + s noise, with s = t / T (Liu et al. 2022; Esser et al. 2024)."""
 
     prediction_type = "flow"
     usual_min_snr_gamma = None
     usual_timestep_sampling = "logit_normal"
 
-    levels: int = 1000
+    train_timesteps: int = 1000
     shift: float = 1.0
 
     def _shifted(self, s: Tensor) -> Tensor:
         return self.shift * s / (1 + (self.shift - 1) * s)
 
     def coefficients(self, t: Tensor) -> tuple[Tensor, Tensor]:
-        sigma = t.view(-1, 1, 1, 1) / self.levels
+        sigma = t.view(-1, 1, 1, 1) / self.train_timesteps
         return 1 - sigma, sigma
 
     def training_timesteps(self) -> Tensor:
-        return (self._shifted(torch.arange(1, self.levels + 1).double() / self.levels) * self.levels).float()
+        return (
+            self._shifted(torch.arange(1, self.train_timesteps + 1).double() / self.train_timesteps)
+            * self.train_timesteps
+        ).float()
 
     def sampling_timesteps(self, steps: int) -> Tensor:
         # As in diffusers, the grid ends at the least training level, which is then shifted a second time.
-        least = float(self.training_timesteps()[0]) / self.levels
-        t = self._shifted(torch.linspace(1, least, steps, dtype=torch.float64)) * self.levels
+        least = float(self.training_timesteps()[0]) / self.train_timesteps
+        t = self._shifted(torch.linspace(1, least, steps, dtype=torch.float64)) * self.train_timesteps
         return torch.cat([t.float(), torch.zeros(1)])
 
     def transition(self, output: Tensor, x: Tensor, t: Tensor, t_next: Tensor, eta: float) -> Gaussian:

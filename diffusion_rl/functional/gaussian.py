@@ -1,8 +1,10 @@
 """A diagonal Gaussian: one sampler step, or a VAE's posterior."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 
@@ -13,8 +15,17 @@ class Gaussian:
     mean: Tensor
     std: Tensor
 
-    def __getitem__(self, rows: Tensor) -> "Gaussian":
-        return Gaussian(self.mean.index_select(0, rows), self.std.index_select(0, rows))
+    def __getitem__(self, rows: Sequence[int]) -> "Gaussian":
+        # Unlike indexing, index_select sums the gradients of a repeated row in a fixed order.
+        index = torch.tensor(rows).to(self.mean.device)
+        return Gaussian(self.mean.index_select(0, index), self.std.index_select(0, index))
+
+    @staticmethod
+    def joined(parts: Sequence["Gaussian"]) -> "Gaussian":
+        return Gaussian(torch.cat([part.mean for part in parts]), torch.cat([part.std for part in parts]))
+
+    def to(self, device: torch.device | str) -> "Gaussian":
+        return Gaussian(self.mean.to(device), self.std.to(device))
 
     def sample(self, noise: Tensor) -> Tensor:
         return self.mean + self.std * noise

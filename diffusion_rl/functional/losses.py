@@ -1,6 +1,7 @@
 """The supervised denoising loss and its weights."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,15 @@ from diffusion_rl.functional.gaussian import Gaussian
 from diffusion_rl.functional.schedule import DiscreteSchedule, Schedule, interpolate_std
 
 VARIATIONAL_WEIGHT = 0.001
+
+
+class Noised(NamedTuple):
+    """A noisy sample `x` at `t`, and the clean sample and the noise from which its target is made."""
+
+    x: Tensor
+    t: Tensor
+    x0: Tensor
+    noise: Tensor
 
 
 def distance(prediction: Tensor, target: Tensor, kind: str) -> Tensor:
@@ -39,13 +49,13 @@ def loss_weights(schedule: Schedule, gamma: float | None, scale_v: bool = False)
     return weights
 
 
-def denoising_loss(
-    schedule: Schedule, output: Tensor, x0: Tensor, noise: Tensor, x: Tensor, t: Tensor, weights: Tensor, kind: str
-) -> Tensor:
+def denoising_loss(schedule: Schedule, output: Tensor, sample: Noised, weights: Tensor, kind: str) -> Tensor:
     """[B]: the weighted distance to the target; with a learned variance, plus 0.001 of the variational bound."""
-    loss = weights * distance(output[:, : x.shape[1]], schedule.target(x0, noise, t), kind)
+    prediction = output[:, : sample.x.shape[1]]
+    target = schedule.target(sample.x0, sample.noise, sample.t)
+    loss = weights * distance(prediction, target, kind)
     if isinstance(schedule, DiscreteSchedule) and schedule.learned_variance:
-        loss = loss + VARIATIONAL_WEIGHT * variational_bound(schedule, output, x0, x, t)
+        loss = loss + VARIATIONAL_WEIGHT * variational_bound(schedule, output, sample.x0, sample.x, sample.t)
     return loss
 
 

@@ -18,6 +18,11 @@ def generator(*key: int | str) -> Generator:
     return Generator().manual_seed(derive_seed(*key))
 
 
+def seeds(indices: Sequence[int], *key: int | str) -> list[Generator]:
+    """A generator for each of the samples with these global indices."""
+    return [generator(*key, index) for index in indices]
+
+
 def permutation(length: int, *key: int | str) -> list[int]:
     return torch.randperm(length, generator=generator(*key)).tolist()
 
@@ -26,9 +31,17 @@ def randint(high: int, source: Generator) -> int:
     return int(torch.randint(high, (), generator=source))
 
 
+def randint_between(least: int, greatest: int, source: Generator) -> int:
+    return least + randint(greatest - least + 1, source)
+
+
 def normal(generators: Sequence[Generator], shape: Sequence[int]) -> Tensor:
     """[B, *shape], each row from its own generator."""
     return torch.stack([torch.randn(tuple(shape), generator=source) for source in generators])
+
+
+def normal_like(batch: Tensor, generators: Sequence[Generator]) -> Tensor:
+    return normal(generators, batch.shape[1:]).to(batch)
 
 
 def uniform(generators: Sequence[Generator]) -> Tensor:

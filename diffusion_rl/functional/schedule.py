@@ -34,6 +34,12 @@ class Schedule(ABC):
     def transition(self, output: Tensor, x: Tensor, t: Tensor, t_next: Tensor, eta: float) -> Gaussian:
         """The distribution of the sample at `t_next`, given the network's output for `x` at `t`."""
 
+    def adds_noise(self, t: Tensor, t_next: Tensor) -> bool:
+        """Whether a stochastic step from `t` [1] to `t_next` [1] has any variance."""
+        _, sigma = self.coefficients(t)
+        _, sigma_next = self.coefficients(t_next)
+        return bool(0 < sigma_next < sigma)
+
     def snr(self, t: Tensor) -> Tensor:
         """[B]: alpha^2 / sigma^2."""
         alpha, sigma = self.coefficients(t)

@@ -20,11 +20,15 @@ _LIBRARIES = "diffusion_rl torch torchvision diffusers transformers peft acceler
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self.config, self.versions = self.path / "config.json", self.path / "versions.json"
-        self.metrics, self.report = self.path / "metrics.jsonl", self.path / "report.html"
-        self.checkpoints, self.samples = self.path / "checkpoints", self.path / "samples"
+        self.config = self.path / "config.json"
+        self.versions = self.path / "versions.json"
         self.notes = self.path / "notes.json"
-        self.export, self.snapshots = self.path / "export", self.path / "snapshots"
+        self.metrics = self.path / "metrics.jsonl"
+        self.report = self.path / "report.html"
+        self.checkpoints = self.path / "checkpoints"
+        self.samples = self.path / "samples"
+        self.snapshots = self.path / "snapshots"
+        self.export = self.path / "export"
 
     def contents(self) -> list[Path]:
         """Those of a run's own files and folders that exist."""
@@ -79,8 +83,9 @@ class RunFolder:
         for folder in (self.path, self.checkpoints, self.samples, self.snapshots):
             for path in list(folder.glob(".partial-*")):
                 remove(path)
-        for later in [path for at, path in self.previews().items() if at > step]:
-            remove(later)
+        for at, path in [*self.previews().items(), *_by_step(self.snapshots, "").items()]:
+            if at > step:
+                remove(path)
         with atomic(self.metrics) as partial:
             partial.write_text("".join(json.dumps(row) + "\n" for row in self.read_metrics() if row["step"] <= step))
 
@@ -104,5 +109,15 @@ class RunFolder:
         return self.samples / f"step-{step:08}.png"
 
     def previews(self) -> dict[int, Path]:
-        names = (re.fullmatch(r"step-(\d+)\.png", path.name) for path in sorted(self.samples.glob("step-*.png")))
-        return {int(match[1]): self.samples / match[0] for match in names if match}
+        return _by_step(self.samples, ".png")
+
+    def snapshot(self, step: int) -> Path:
+        return self.snapshots / f"step-{step:08}"
+
+
+def _by_step(folder: Path, suffix: str) -> dict[int, Path]:
+    found = {}
+    for path in sorted(folder.glob("step-*")):
+        if match := re.fullmatch(rf"step-(\d+){re.escape(suffix)}", path.name):
+            found[int(match[1])] = path
+    return found

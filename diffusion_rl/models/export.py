@@ -9,45 +9,73 @@ from diffusion_rl.config.root import as_json
 from diffusion_rl.config.stage import Sections
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import atomic
-from diffusion_rl.models import adapter_files
-from diffusion_rl.models.base import DiffusionModel
 from diffusion_rl.models.loading import load_model
+from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.schedulers import stock_scheduler
-from diffusion_rl.models.weights import Weights, apply_weights, is_lora, is_whole, merge_adapters, named_weights
+from diffusion_rl.models.source import INDEX
+from diffusion_rl.models.weights import files
+from diffusion_rl.models.weights.delta import Weights, apply_delta, is_lora, is_whole, named_weights
+from diffusion_rl.models.weights.lora import merge_lora
 
 MANIFEST = "diffusion_rl.json"
 FORMAT_VERSION = 1
 
 
 def write_export(
-    folder: Path, config: Sections, model: DiffusionModel, weights: Weights, step: int, raw: Weights | None = None
+    folder: Path, config: Sections, model: DiffusionModel, delta: Weights, step: int, raw: Weights | None = None
 ) -> None:
-    """Write `weights`, all that differs from the checkpoint. `raw` holds them as they were before averaging."""
-    has_lora = any(map(is_lora, weights))
-    merged = has_lora and not model.stock_loads_lora
+    """Write the weight delta. `raw` holds the trained weights as they were before averaging."""
+    has_lora = any(map(is_lora, delta))
+    merges_lora = has_lora and not model.family.loads_lora
+    whole = delta if merges_lora else {name: weight for name, weight in delta.items() if is_whole(name)}
     with atomic(folder) as partial:
         partial.mkdir()
-        if merged or any(map(is_whole, weights)):
-            # The model in training has adapters in it and rounded frozen weights, so a clean one is saved.
-            clean = load_model(config)
-            apply_weights(clean, weights if merged else {name: x for name, x in weights.items() if is_whole(name)})
-            merge_adapters(clean)
-            clean.export(partial)
+        if whole:
+            _write_pipeline(config, whole, partial)
         elif config.scheduler.model_dump(exclude_none=True):
-            stock_scheduler(model.scheduler).save_pretrained(partial / "scheduler")
-        _write_adapters(weights, partial)
+            stock_scheduler(model.scheduler_config).save_pretrained(partial / "scheduler")
+        _write_adapters(delta, partial)
         if raw and not all(map(is_whole, raw)):
             (partial / "raw").mkdir()
-            _write_adapters(weights | raw, partial / "raw")
-        if config.unet.lora and config.unet.lora.kohya_export and has_lora:
-            adapter_files.write_kohya(weights, model.kohya_prefixes, partial / "kohya" / "lora.safetensors")
-        manifest = {"format_version": FORMAT_VERSION, "step": step, "lora_is_merged": merged, "config": as_json(config)}
+            _write_adapters(delta | raw, partial / "raw")
+        if has_lora and config.unet.lora and config.unet.lora.kohya_export:
+            files.write_kohya(delta, model.family.kohya_prefixes, partial / "kohya" / "lora.safetensors")
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "step": step,
+            "lora_is_merged": merges_lora,
+            "config": as_json(config),
+        }
         (partial / MANIFEST).write_text(json.dumps(manifest, indent=2))
 
 
-def _write_adapters(weights: Weights, folder: Path) -> None:
-    adapter_files.write_lora(weights, folder)
-    adapter_files.write_embeddings(weights, folder)
+def _write_pipeline(config: Sections, delta: Weights, folder: Path) -> None:
+    """The stock components with an index of them, which serves families with no stock pipeline too."""
+    # The model in training has adapters in it and rounded frozen weights, so a clean one is saved.
+    model = load_model(config)
+    apply_delta(model, delta)
+    for network in model.networks.values():
+        merge_lora(network)
+    if config.sample.size:  # which stock pipelines read from the denoiser
+        model.denoiser.network.register_to_config(sample_size=config.sample.size // model.codec.downscale)
+
+    scheduler = stock_scheduler(model.scheduler_config)
+    components = model.networks | model.conditioner.tokenizers() | {"scheduler": scheduler}
+    index: dict[str, Any] = {"_class_name": model.family.pipeline}
+    for name, component in components.items():
+        component.save_pretrained(folder / name)
+        library = type(component).__module__.partition(".")[0]
+        index[name] = [library, type(component).__name__]
+    (folder / INDEX).write_text(json.dumps(index | model.family.settings, indent=2))
+
+
+def _write_adapters(delta: Weights, folder: Path) -> None:
+    files.write_lora(delta, folder)
+    files.write_embeddings(delta, folder)
+
+
+def has_pipeline(export: Path) -> bool:
+    return (export / INDEX).exists()
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -59,9 +87,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 def read_adapters(folder: Path, model: DiffusionModel) -> Weights:
     """The LoRA and placeholders of an export that are not already part of its pipeline."""
-    weights: Weights = {}
-    if (folder / adapter_files.LORA_FILE).exists() and not read_manifest(folder)["lora_is_merged"]:
-        weights |= adapter_files.read_lora(folder / adapter_files.LORA_FILE, set(named_weights(model)))
+    delta: Weights = {}
+    if (folder / files.LORA_FILE).exists() and not read_manifest(folder)["lora_is_merged"]:
+        delta |= files.read_lora(folder / files.LORA_FILE, set(named_weights(model)))
     for path in sorted(folder.glob("learned_embeds*.safetensors")):
-        weights |= adapter_files.read_embedding(path)
-    return weights
+        delta |= files.read_embedding(path)
+    return delta

@@ -7,31 +7,50 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from diffusion_rl.io.images import Size
+
 # A model's encoding of its inputs. Only the model reads it; every value is batch-first.
 Condition = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """One row an image. Each family reads the fields that it needs."""
+    """One row an image, and one size for the batch. Each family reads the fields that it needs."""
 
     prompts: list[str]
     embeddings: Tensor | None = None
     images: Tensor | None = None
-    geometry: Tensor | None = None  # [B, 4]: the picture's height and width, then its crop's top and left
+    geometry: Tensor | None = None
+    """[B, 4]: the original picture's height and width, then its crop's top and left."""
+    size: Size | None = None
+    """Default: the model's `default_size`."""
 
     def __len__(self) -> int:
         return len(self.prompts)
 
     def __getitem__(self, rows: Sequence[int]) -> "Inputs":
-        tensors = (None if x is None else x[list(rows)] for x in (self.embeddings, self.images, self.geometry))
-        return Inputs([self.prompts[row] for row in rows], *tensors)
+        return Inputs(
+            [self.prompts[row] for row in rows],
+            _rows(self.embeddings, rows),
+            _rows(self.images, rows),
+            _rows(self.geometry, rows),
+            self.size,
+        )
+
+    def to(self, device: torch.device) -> "Inputs":
+        tensors = {"embeddings": self.embeddings, "images": self.images, "geometry": self.geometry}
+        moved: dict[str, Any] = {name: tensor.to(device) for name, tensor in tensors.items() if tensor is not None}
+        return replace(self, **moved)
 
     @staticmethod
     def joined(parts: Sequence["Inputs"]) -> "Inputs":
-        columns: Any = zip(*((part.embeddings, part.images, part.geometry) for part in parts), strict=True)
-        tensors = (None if column[0] is None else torch.cat(column) for column in columns)
-        return Inputs([prompt for part in parts for prompt in part.prompts], *tensors)
+        return Inputs(
+            [prompt for part in parts for prompt in part.prompts],
+            _joined([part.embeddings for part in parts]),
+            _joined([part.images for part in parts]),
+            _joined([part.geometry for part in parts]),
+            parts[0].size,
+        )
 
     def dropped(self, which: Sequence[bool], prompt: str = "") -> "Inputs":
         """With those rows made unconditional, for caption dropout and for guidance alike."""
@@ -40,6 +59,15 @@ class Inputs:
             return replace(self, prompts=prompts)
         kept = ~torch.tensor(which, device=self.embeddings.device)
         return replace(self, prompts=prompts, embeddings=self.embeddings * kept[:, None])
+
+
+def _rows(tensor: Tensor | None, rows: Sequence[int]) -> Tensor | None:
+    return None if tensor is None else tensor[list(rows)]
+
+
+def _joined(tensors: Sequence[Tensor | None]) -> Tensor | None:
+    present = [tensor for tensor in tensors if tensor is not None]
+    return torch.cat(present) if present else None
 
 
 def select(condition: Condition, rows: Tensor) -> Condition:

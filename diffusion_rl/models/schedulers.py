@@ -14,62 +14,115 @@ from diffusion_rl.functional.schedule import DiscreteSchedule, Schedule
 
 NEW_MODEL = {"_class_name": "DDIMScheduler", "beta_schedule": "squaredcos_cap_v2", "clip_sample": True}
 
-_FLOW = "FlowMatchEulerDiscreteScheduler"
-_UNSUPPORTED = ("thresholding", "use_dynamic_shifting", "invert_sigmas", "shift_terminal", "sigma_data")
+# The schedulers whose config describes a noise schedule that is known here. Their solvers do not matter.
+_FLOWS = ("FlowMatchEulerDiscreteScheduler", "FlowMatchHeunDiscreteScheduler")
+_DIFFUSIONS = (
+    "DDIMScheduler",
+    "DDIMParallelScheduler",
+    "DDPMScheduler",
+    "DDPMParallelScheduler",
+    "DEISMultistepScheduler",
+    "DPMSolverMultistepScheduler",
+    "DPMSolverSDEScheduler",
+    "DPMSolverSinglestepScheduler",
+    "EulerAncestralDiscreteScheduler",
+    "EulerDiscreteScheduler",
+    "HeunDiscreteScheduler",
+    "KDPM2AncestralDiscreteScheduler",
+    "KDPM2DiscreteScheduler",
+    "LCMScheduler",
+    "LMSDiscreteScheduler",
+    "PNDMScheduler",
+    "SASolverScheduler",
+    "TCDScheduler",
+    "UniPCMultistepScheduler",
+)
+_UNSUPPORTED = (
+    "thresholding",
+    "use_dynamic_shifting",
+    "use_flow_sigmas",
+    "invert_sigmas",
+    "shift_terminal",
+    "sigma_data",
+)
 _STOCK_NAMES = {"quadratic": "scaled_linear", "cosine": "squaredcos_cap_v2"}
+_BETA_KEYS = {"beta_schedule", "beta_start", "beta_end", "num_train_timesteps"}
+
+
+def is_flow(config: dict[str, Any]) -> bool:
+    return config.get("_class_name") in _FLOWS
+
+
+def latent_scheduler(saved: dict[str, Any], settings: SchedulerConfig) -> dict[str, Any]:
+    """As `resolve_scheduler`, without DDIM's default clipping, which ruins latents."""
+    unclipped = saved if is_flow(saved) else saved | {"clip_sample": False}
+    return resolve_scheduler(unclipped, settings)
 
 
 def resolve_scheduler(saved: dict[str, Any], settings: SchedulerConfig) -> dict[str, Any]:
     """The checkpoint's scheduler config with the user's settings over it."""
+    if saved.get("_class_name") not in (*_FLOWS, *_DIFFUSIONS):
+        raise InputError(f"the checkpoint's scheduler is a {saved.get('_class_name')}, which is not supported")
     for name in _UNSUPPORTED:
         if saved.get(name):
             raise InputError(f"the checkpoint's scheduler uses {name}, which is not supported")
     changes = settings.model_dump(exclude_none=True)
-    was_flow = saved.get("_class_name") == _FLOW
-    if changes.get("prediction_type", "flow" if was_flow else None) == "flow":
-        changes.pop("prediction_type", None)
-        for name in changes.keys() - {"shift", "num_train_timesteps"}:
-            raise InputError(f"scheduler.{name} does not apply to a flow schedule")
-        return {**(saved if was_flow else {}), **changes, "_class_name": _FLOW}
-    if was_flow:
+    if is_flow(saved) or settings.prediction_type == "flow":
+        return _changed_flow(saved, changes)
+    return _changed_diffusion(saved, changes) if changes else saved
+
+
+def _changed_flow(saved: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    if changes.pop("prediction_type", "flow") != "flow":
         raise InputError("scheduler.prediction_type: a flow model cannot be given a diffusion schedule")
+    if others := changes.keys() - {"shift", "num_train_timesteps"}:
+        raise InputError(f"scheduler.{min(others)} does not apply to a flow schedule")
+    base = saved if is_flow(saved) else {"_class_name": _FLOWS[0]}
+    return base | changes
+
+
+def _changed_diffusion(saved: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     if "shift" in changes:
         raise InputError("scheduler.shift applies to flow schedules alone")
-    if not changes:
-        return saved
     if "zero_terminal_snr" in changes:
         changes["rescale_betas_zero_snr"] = changes.pop("zero_terminal_snr")
-        if settings.zero_terminal_snr:
-            changes.setdefault("timestep_spacing", "trailing")
-    resolved = {**saved, **changes, "_class_name": "DDIMScheduler"}
-    if beta_keys := changes.keys() & {"beta_schedule", "beta_start", "beta_end", "num_train_timesteps"}:
-        name = resolved.get("beta_schedule", "linear")
-        if saved.get("trained_betas") and "beta_schedule" not in changes:
-            raise InputError(
-                f"scheduler.{min(beta_keys)} needs scheduler.beta_schedule: the checkpoint lists its betas"
-            )
-        resolved.update(beta_schedule=_STOCK_NAMES.get(name, name), trained_betas=None)
-        if resolved["beta_schedule"] in ("squaredcos_cap_v2", "jsd") and beta_keys & {"beta_start", "beta_end"}:
-            raise InputError(f"scheduler.beta_start and beta_end do not apply to the {name} schedule")
-        if name in ("jsd", "sigmoid"):  # which DDIMScheduler lacks
-            resolved.update(trained_betas=_betas(resolved).tolist(), beta_schedule="linear")
+    if changes.get("rescale_betas_zero_snr"):
+        changes.setdefault("timestep_spacing", "trailing")
+    resolved = saved | changes | {"_class_name": "DDIMScheduler"}
+    beta_keys = changes.keys() & _BETA_KEYS
+    if not beta_keys:
+        return resolved
+
+    if saved.get("trained_betas") and "beta_schedule" not in changes:
+        raise InputError(f"scheduler.{min(beta_keys)} needs scheduler.beta_schedule: the checkpoint lists its betas")
+    name = resolved.get("beta_schedule", "linear")
+    resolved.update(beta_schedule=_STOCK_NAMES.get(name, name), trained_betas=None)
+    if resolved["beta_schedule"] in ("squaredcos_cap_v2", "jsd") and beta_keys & {"beta_start", "beta_end"}:
+        raise InputError(f"scheduler.beta_start and beta_end do not apply to the {name} schedule")
+    if name in ("jsd", "sigmoid"):  # which DDIMScheduler lacks
+        resolved.update(trained_betas=_betas(resolved).tolist(), beta_schedule="linear")
     return resolved
 
 
 def _betas(config: dict[str, Any]) -> torch.Tensor:
     if config.get("trained_betas"):
         return torch.tensor(config["trained_betas"], dtype=torch.float64)
-    defaults = {"beta_schedule": "linear", "num_train_timesteps": 1000, "beta_start": 1e-4, "beta_end": 0.02}
     try:
-        return make_betas(*(config.get(name, default) for name, default in defaults.items()))
+        return make_betas(
+            config.get("beta_schedule", "linear"),
+            config.get("num_train_timesteps", 1000),
+            config.get("beta_start", 1e-4),
+            config.get("beta_end", 0.02),
+        )
     except ValueError as error:
         raise InputError(f"the checkpoint's scheduler: {error}") from None
 
 
 def build_schedule(config: dict[str, Any]) -> Schedule:
-    if config.get("_class_name") == _FLOW:
+    if is_flow(config):
         return FlowSchedule(config.get("num_train_timesteps", 1000), config.get("shift", 1.0))
-    alpha_bar, prediction_type = (1 - _betas(config)).cumprod(0), config.get("prediction_type", "epsilon")
+    alpha_bar = (1 - _betas(config)).cumprod(0)
+    prediction_type = config.get("prediction_type", "epsilon")
     if config.get("rescale_betas_zero_snr"):
         if prediction_type == "epsilon":
             raise InputError("scheduler.zero_terminal_snr needs scheduler.prediction_type v_prediction or sample")
@@ -88,8 +141,9 @@ def build_schedule(config: dict[str, Any]) -> Schedule:
 def stock_scheduler(config: dict[str, Any]) -> Any:
     """The diffusers scheduler to export: the checkpoint's own class unless the schedule was changed."""
     name = "DDPMScheduler" if config.get("variance_type") == "learned_range" else config["_class_name"]
-    accepted = inspect.signature(getattr(diffusers, name)).parameters
-    scheduler = getattr(diffusers, name)(**{key: value for key, value in config.items() if key in accepted})
+    kind = getattr(diffusers, name)
+    accepted = inspect.signature(kind).parameters
+    scheduler = kind(**{key: value for key, value in config.items() if key in accepted})
     # Keys of other schedulers stay, as they do in diffusers, for `DDIMScheduler.from_config`.
     scheduler.register_to_config(**{key: value for key, value in config.items() if not key.startswith("_")})
     return scheduler

@@ -1,84 +1,38 @@
-"""Files and networks from a folder or the hub. Missing weights are an error, never a random network."""
+"""Where a diffusion checkpoint's parts come from."""
 
-import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
-
-from diffusion_rl.config.parsing import read_json
+from diffusion_rl.config.model import ModelConfig
 from diffusion_rl.errors import InputError
+from diffusion_rl.io.hub import Repository
+
+INDEX = "model_index.json"
 
 
-@contextmanager
-def loading(what: str, advice: str = "") -> Iterator[None]:
-    """Report whatever a library raises while it fetches and reads weights as bad input."""
-    try:
-        yield
-    except (InputError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        reason = " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__
-        raise InputError(f"cannot load {what}: {reason}{advice and '. '}{advice}") from error
+class Source(Repository):
+    """A diffusers pipeline in a folder or on the hub. Families ask it for their parts by name."""
 
-
-def fingerprint(network: torch.nn.Module, settings: str) -> str:
-    """A hash of the weights and `settings`, for keying caches of the network's outputs."""
-    digest = hashlib.sha256(settings.encode())
-    for tensor in network.state_dict().values():
-        digest.update(tensor.float().cpu().numpy().tobytes())
-    return digest.hexdigest()
-
-
-@dataclass(frozen=True)
-class Source:
-    """A checkpoint: a local folder or a hub id."""
-
-    name: str
-    revision: str | None = None
-
-    def json(self, *files: str) -> dict[str, Any]:
-        """The contents of the first of these JSON files that the checkpoint has."""
-        return read_json(self.find(*files)[1])
-
-    def find(self, *files: str) -> tuple[str, str | Path]:
-        """The name and local path of the first of `files` that the checkpoint has."""
-        if Path(self.name).is_file():
-            raise InputError(f"{self.name} is a single file; give a folder in the library's own layout")
-        if Path(self.name).is_dir():
-            for file in files:
-                if (path := Path(self.name, file)).is_file():
-                    return file, path
-            raise InputError(f"{self.name} has no {' or '.join(files)}")
-        with loading(f"{' or '.join(files)} of {self.name}", "It is no folder here, so it was taken for a hub id"):
-            for file in files[:-1]:
-                with suppress(EntryNotFoundError):
-                    return file, hf_hub_download(self.name, file, revision=self.revision)
-            return files[-1], hf_hub_download(self.name, files[-1], revision=self.revision)
-
-    def network(self, kind: Any, subfolder: str = "", unused: tuple[str, ...] = (), **options: Any) -> Any:
-        """A frozen diffusers or transformers model, in fp32 unless told otherwise."""
-        is_diffusers = kind.__module__.startswith("diffusers")
-        options = {"torch_dtype" if is_diffusers else "dtype": torch.float32, **options}
-        with loading(what := f"{self.name} {subfolder}".strip()):
-            network, report = kind.from_pretrained(
-                self.name, subfolder=subfolder, revision=self.revision, output_loading_info=True, **options
+    @classmethod
+    def open(cls, config: ModelConfig) -> "Source":
+        assert config.pretrained
+        folder = Path(config.pretrained)
+        if config.revision and folder.is_dir():
+            raise InputError(f"model.revision does not apply to the folder {folder}")
+        if not (folder / INDEX).exists() and any(folder.glob("*.json")):
+            raise InputError(
+                f"model.pretrained: {config.pretrained} has no {INDEX}, so it is not a diffusers pipeline. "
+                "To start from a run or an exported LoRA, name its base model here and the folder in load.path"
             )
-        if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
-            raise InputError(f"{what} lacks {len(missing)} weights of a {type(network).__name__}, such as {missing[0]}")
-        return network.eval().requires_grad_(False)
+        return cls(config.pretrained, config.revision)
 
-    def tokenizer(self, kind: Any, subfolder: str = "") -> Any:
-        with loading(what := f"the tokenizer of {self.name} {subfolder}".strip()):
-            tokenizer = kind.from_pretrained(self.name, subfolder=subfolder, revision=self.revision)
-        if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # what transformers makes of missing files
-            raise InputError(f"{what} has no vocabulary")
-        return tokenizer
+    def index(self) -> dict[str, Any]:
+        """The pipeline's class, components and settings."""
+        return self.json(INDEX)
+
+    def has(self, component: str) -> bool:
+        library, _ = self.index().get(component, [None, None])
+        return library is not None
 
     def scheduler(self) -> dict[str, Any]:
         return self.json("scheduler/scheduler_config.json", "scheduler_config.json")

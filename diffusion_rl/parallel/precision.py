@@ -1,6 +1,10 @@
-"""Which floating-point type the networks compute in."""
+"""Which floating-point type the networks are stored and compute in."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from diffusion_rl.errors import InputError
 
@@ -15,8 +19,25 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
-    if precision == "auto":
-        return torch.bfloat16 if has_bf16(device) else torch.float16 if device.type == "cuda" else torch.float32
     if precision == "bf16" and device.type == "cuda" and not has_bf16(device):
         raise InputError('train.precision = "bf16": this GPU has no bf16; use fp16 or auto')
-    return _DTYPES[precision]
+    if precision != "auto":
+        return _DTYPES[precision]
+    if has_bf16(device):
+        return torch.bfloat16
+    return torch.float16 if device.type == "cuda" else torch.float32
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+
+
+def at_least_fp32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def store_frozen_layers(network: nn.Module, dtype: torch.dtype) -> None:
+    """Store the frozen matrices in `dtype`, which autocast would round them to anyway. The rest stays fp32."""
+    for layer in network.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d) and not layer.weight.requires_grad:
+            layer.to(dtype)

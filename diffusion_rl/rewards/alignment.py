@@ -10,11 +10,11 @@ from torch import Tensor
 
 from diffusion_rl.config.rewards import CaptionConfig, LlavaServer, LocalCaptioner, OpenAICaptioner
 from diffusion_rl.errors import InputError
+from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.metrics import bertscore_recall
 from diffusion_rl.io.http import request
+from diffusion_rl.io.hub import Repository
 from diffusion_rl.io.images import encode, to_pil
-from diffusion_rl.models.source import Source
-from diffusion_rl.parallel.processes import chunks
 from diffusion_rl.rewards.base import Reward
 from diffusion_rl.rewards.captioners import LocalModel, OpenAIEndpoint
 
@@ -34,8 +34,8 @@ class BertScore:
         self.layer = layer or _LAYERS.get(name.rpartition("/")[2], 0)
         if not self.layer:
             raise InputError(f"scorer_layer is needed for {name}; it is known only for {', '.join(_LAYERS)}")
-        self.network = Source(name).network(transformers.AutoModel, unused=("pooler.",))
-        self.tokenizer = Source(name).tokenizer(transformers.AutoTokenizer)
+        self.network = Repository(name).network(transformers.AutoModel, unused=("pooler.",))
+        self.tokenizer = Repository(name).tokenizer(transformers.AutoTokenizer)
         if self.layer > (layers := self.network.config.num_hidden_layers):
             raise InputError(f"scorer_layer = {self.layer}: {name} has {layers} layers")
 

@@ -13,8 +13,8 @@ from PIL.Image import Image
 from diffusion_rl.config.rewards import LocalCaptioner, OpenAICaptioner
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.http import request
+from diffusion_rl.io.hub import Repository, loading
 from diffusion_rl.io.images import encode
-from diffusion_rl.models.source import Source, loading
 from diffusion_rl.parallel.precision import choose_dtype
 
 
@@ -22,7 +22,7 @@ class LocalModel:
     def __init__(self, config: LocalCaptioner) -> None:
         self.max_tokens = config.max_tokens
         self._dtype: torch.dtype | None = None
-        self.network = Source(config.model).network(transformers.AutoModelForImageTextToText, dtype="auto")
+        self.network = Repository(config.model).network(transformers.AutoModelForImageTextToText, dtype="auto")
         with loading(f"the processor of {config.model}"):
             self.processor: Any = transformers.AutoProcessor.from_pretrained(config.model)
         self.processor.tokenizer.padding_side = "left"

@@ -1,25 +1,26 @@
-"""A classifier's log-probability as a reward."""
+"""A classifier's opinion as a reward."""
 
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from diffusion_rl.config.messages import nearest
 from diffusion_rl.config.rewards import ClassifierConfig
 from diffusion_rl.errors import InputError
-from diffusion_rl.models.vision import Preprocess, load_vision
-from diffusion_rl.rewards.base import Reward
+from diffusion_rl.rewards.base import VisionReward
+from diffusion_rl.vision.loading import load_vision
+from diffusion_rl.vision.preprocess import Preprocess
 
 
-class Classifier(Reward):
+class Classifier(VisionReward):
     def __init__(self, config: ClassifierConfig) -> None:
         self.model = load_vision(config.model)
         if not self.model.labels:
             raise InputError(f"{config.model} is not a classifier")
+        self.score = config.score
         self.classes = sorted({self._index(label) for label in config.labels})
-        if config.image_size and isinstance(own := self.model.preprocess, Preprocess):
-            self.model.preprocess = replace(own, resize=[config.image_size], crop=config.image_size)
+        if config.image_size and isinstance(self.model.preprocess, Preprocess):
+            self.model.preprocess = replace(self.model.preprocess, resize=[config.image_size], crop=config.image_size)
 
     def _index(self, label: str | int) -> int:
         """A label is an index, a class's whole name, or one of its comma-separated synonyms."""
@@ -37,10 +38,8 @@ class Classifier(Reward):
             raise InputError(f'{self.model.name} has no class "{label}"{hint}')
         return found[0]
 
-    def __call__(self, images: Tensor, prompts: list[str]) -> Tensor:
-        _, logits = self.model(images)
+    def with_gradient(self, images: Tensor, prompts: list[str]) -> Tensor:
+        logits = self.model.forward(images).logits
         assert logits is not None
-        return logits.log_softmax(1)[:, self.classes].logsumexp(1)
-
-    def to(self, device: torch.device) -> None:
-        self.model.to(device)
+        log_probability = logits.log_softmax(1)[:, self.classes].logsumexp(1)
+        return log_probability.exp() if self.score == "probability" else log_probability

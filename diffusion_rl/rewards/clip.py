@@ -1,6 +1,7 @@
-"""Rewards on CLIP's embeddings: the aesthetic score, and agreement with the prompt."""
+"""Rewards on CLIP's embeddings: the aesthetic score, and agreement with a text."""
 
 import hashlib
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -12,21 +13,24 @@ from diffusion_rl.config.rewards import AestheticConfig, ClipReward, ClipScoreCo
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import atomic, cache_folder, sha256
 from diffusion_rl.io.http import request
-from diffusion_rl.models.source import loading
-from diffusion_rl.models.vision import VisionModel, load_open_clip
-from diffusion_rl.rewards.base import Reward
+from diffusion_rl.io.hub import loading
+from diffusion_rl.rewards.base import VisionReward
+from diffusion_rl.vision.loading import is_open_clip_name, load_open_clip, load_vision
+from diffusion_rl.vision.model import VisionModel
 
 HEAD_URL = (
     "https://raw.githubusercontent.com/christophschuhmann/improved-aesthetic-predictor/main/"
     "sac%2Blogos%2Bava1-l14-linearMSE.pth"
 )
 HEAD_SHA256 = "21dd590f3ccdc646f0d53120778b296013b096a035a2718c9cb0d511bff0f1e0"
+_CACHED_TEXTS = 2**16
 
 
 def _load_clip(config: ClipReward) -> VisionModel:
-    if ":" in config.model and config.changed("pretrained"):
-        raise InputError(f"pretrained has no effect, because {config.model} has its own weights")
-    return load_open_clip(config.model, config.pretrained)
+    is_open_clip = is_open_clip_name(config.model)
+    if ":" in config.model or not is_open_clip:
+        config.refuse("pretrained", because=f"{config.model} has its own weights")
+    return load_open_clip(config.model, config.pretrained) if is_open_clip else load_vision(config.model)
 
 
 def cached_head() -> Path:
@@ -51,35 +55,43 @@ class AestheticHead:
             self.layers = [(state[f"layers.{i}.weight"], state[f"layers.{i}.bias"]) for i in (0, 2, 4, 6, 7)]
 
     def __call__(self, embeddings: Tensor) -> Tensor:
-        x = F.normalize(embeddings.cpu())
+        x = F.normalize(embeddings)
         for weight, bias in self.layers:
-            x = F.linear(x, weight.float(), bias.float())
+            x = F.linear(x, weight.to(x), bias.to(x))
         return x.squeeze(1)
 
 
-class Aesthetic(Reward):
+class Aesthetic(VisionReward):
     def __init__(self, config: AestheticConfig) -> None:
         self.head = AestheticHead(Path(config.head) if config.head else cached_head())
-        self.clip = _load_clip(config)
+        self.model = _load_clip(config)
 
-    def __call__(self, images: Tensor, prompts: list[str]) -> Tensor:
-        return self.head(self.clip.features(images))
-
-    def to(self, device: torch.device) -> None:
-        self.clip.to(device)
+    def with_gradient(self, images: Tensor, prompts: list[str]) -> Tensor:
+        return self.head(self.model.forward(images).features)
 
 
-class ClipScore(Reward):
+class ClipScore(VisionReward):
+    """cos(image, text) - cos(image, negative text), where the text is by default the image's prompt."""
+
     def __init__(self, config: ClipScoreConfig) -> None:
-        import open_clip  # slow to import
+        self.config = config
+        self.model = _load_clip(config)
+        if self.model.embed_texts is None:
+            raise InputError(f"{config.model} does not embed text; give a CLIP or SigLIP model")
+        embed_texts = self.model.embed_texts
 
-        self.clip = _load_clip(config)
-        with loading(f"the tokenizer of {config.model}"):
-            self.tokenize = open_clip.get_tokenizer(config.model)
+        # Each text is embedded alone, so that no other affects its rounding.
+        @lru_cache(maxsize=_CACHED_TEXTS)
+        @torch.no_grad()
+        def unit_embedding(text: str) -> Tensor:
+            return F.normalize(embed_texts([text]))[0].cpu()
 
-    def __call__(self, images: Tensor, prompts: list[str]) -> Tensor:
-        texts = self.clip.network.encode_text(self.tokenize(prompts).to(self.clip.device))
-        return F.cosine_similarity(self.clip.features(images), texts)
+        self._unit_embedding = unit_embedding
+        unit_embedding(config.text or "")  # a missing tokenizer is bad input, so it is found now
 
-    def to(self, device: torch.device) -> None:
-        self.clip.to(device)
+    def with_gradient(self, images: Tensor, prompts: list[str]) -> Tensor:
+        directions = torch.stack([self._unit_embedding(self.config.text or prompt) for prompt in prompts])
+        if self.config.negative_text is not None:
+            directions = directions - self._unit_embedding(self.config.negative_text)
+        embeddings = F.normalize(self.model.forward(images).features)
+        return (embeddings * directions.to(embeddings)).sum(1)

@@ -8,14 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from diffusion_rl.config.rewards import RewardConfig
 from diffusion_rl.errors import InputError, RewardError
+from diffusion_rl.io.images import Size
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.rewards.alignment import alignment_reward
-from diffusion_rl.rewards.base import CustomReward, Reward
+from diffusion_rl.rewards.base import Reward
 from diffusion_rl.rewards.classifier import Classifier
 from diffusion_rl.rewards.clip import Aesthetic, ClipScore
+from diffusion_rl.rewards.custom import CustomReward
 from diffusion_rl.rewards.jpeg import JpegSize
 
 _BUILT_IN: dict[str, Callable[[Any], Reward]] = {
@@ -31,32 +34,45 @@ _BATCHES_AHEAD = 4
 
 class Rewards:
     def __init__(self, configs: Sequence[RewardConfig], device: torch.device) -> None:
-        self.configs, self.device = configs, device
+        self.configs = configs
+        self.device = device
         self.names = [config.label for config in configs]
         self.weights = torch.tensor([config.weight for config in configs], dtype=torch.float64)
-        self.rewards: list[Reward] = []
+        self.rewards = [_load(config, device) for config in configs]
+        self._move_offloaded(torch.device("cpu"))
         # A new thread starts on GPU 0, whichever one its process uses.
         choose_gpu = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
         self._pool = ThreadPoolExecutor(1, "reward", choose_gpu)
-        for config in configs:
-            try:
-                self.rewards.append(_BUILT_IN.get(config.type, CustomReward)(config))
-            except InputError as error:
-                raise InputError(f"reward {config.label}: {error}") from error
-            self.rewards[-1].to(device)
-        self._move_offloaded(torch.device("cpu"))
 
     def _move_offloaded(self, device: torch.device) -> None:
         for config, reward in zip(self.configs, self.rewards, strict=True):
-            if getattr(config, "offload", False):
+            if config.is_offloaded:
                 reward.to(device)
 
-    def try_out(self, size: int, prompt: str) -> None:
+    def try_out(self, size: Size, prompt: str) -> None:
         """Score one image, so that a reward that cannot work fails before any training."""
-        ramp = torch.linspace(0, 1, 3 * size * size).view(1, 3, size, size)
         with self.scoring(Processes()) as scoring:
-            scoring.submit(ramp, [prompt])
+            scoring.submit(_test_image(size), [prompt])
             scoring.gather()
+
+    def require_gradients(self, size: Size, prompt: str) -> None:
+        """Refuse, by name, a reward whose score is not on its image's graph."""
+        image = _test_image(size).to(self.device).requires_grad_()
+        for name, reward in zip(self.names, self.rewards, strict=True):
+            if not reward.differentiable:
+                raise InputError(
+                    f"the reward {name} has no gradient. If it is made of torch operations, mark it with "
+                    "@diffusion_rl.reward(differentiable=True); otherwise train on it with ddpo"
+                )
+            with _named_failures(name):
+                score = reward.with_gradient(image, [prompt])
+                is_on_graph = isinstance(score, Tensor) and score.requires_grad
+                has_gradient = is_on_graph and torch.autograd.grad(score.sum(), image, allow_unused=True)[0] is not None
+            if not has_gradient:
+                raise InputError(
+                    f"the reward {name} is marked differentiable, but its score has no gradient with respect to "
+                    "the images; look for detach(), no_grad(), numpy() or float()"
+                )
 
     @contextmanager
     def scoring(self, processes: Processes) -> Iterator["Scoring"]:
@@ -70,26 +86,36 @@ class Rewards:
 
     @torch.no_grad()
     def score(self, images: Tensor, prompts: list[str]) -> Tensor:
-        """[B, rewards] in float64."""
-        columns = images.new_empty(len(images), len(self.names), dtype=torch.float64)
+        """[B, rewards] in float64, for images on the CPU."""
+        columns = torch.empty(len(images), len(self.names), dtype=torch.float64)
         for index, (name, reward) in enumerate(zip(self.names, self.rewards, strict=True)):
-            try:
-                scores = torch.as_tensor(reward(images, prompts), dtype=torch.float64).cpu()
-            except Exception as error:
-                raise RewardError(f"reward {name} failed: {type(error).__name__}: {error}") from error
-            if scores.shape not in ((len(images),), (len(images), 1)):
-                raise RewardError(f"reward {name} returned the shape {list(scores.shape)} for {len(images)} images")
-            if not scores.isfinite().all():
-                raise RewardError(f"reward {name} returned NaN or infinity")
-            columns[:, index] = scores.flatten()
+            with _named_failures(name):
+                result = reward(images, prompts)
+                scores = torch.as_tensor(result.cpu() if isinstance(result, Tensor) else result, dtype=torch.float64)
+            columns[:, index] = _checked(name, scores, len(images))
         return columns
+
+    def with_gradient(self, images: Tensor, prompts: list[str], recompute: bool = False) -> Tensor:
+        """[B, rewards] on the images' graph. `recompute` keeps no activations until the backward pass."""
+        columns = []
+        for name, reward in zip(self.names, self.rewards, strict=True):
+            with _named_failures(name):
+                if recompute:
+                    scores = checkpoint(reward.with_gradient, images, prompts, use_reentrant=False)
+                else:
+                    scores = reward.with_gradient(images, prompts)
+                scores = scores.to(images)
+            columns.append(_checked(name, scores, len(images)))
+        return torch.stack(columns, dim=1)
 
 
 class Scoring:
     """Scores batches in the background while the caller draws the next."""
 
     def __init__(self, rewards: Rewards, pool: ThreadPoolExecutor, processes: Processes) -> None:
-        self.rewards, self.pool, self.processes = rewards, pool, processes
+        self.rewards = rewards
+        self.pool = pool
+        self.processes = processes
         self.pending: list[Future[Tensor]] = []
 
     @property
@@ -103,14 +129,41 @@ class Scoring:
             self.pending.append(self.pool.submit(self.rewards.score, images.cpu(), prompts))
 
     def gather(self) -> Tensor:
-        """[N, rewards] from all processes, in rank order. If one failed, all raise, so that they can save together."""
-        error = next(filter(None, (future.exception() for future in self.pending)), None)
-        for message in self.processes.gather_objects(error and str(error)):
-            if message:
-                raise RewardError(message) from error
-        empty = torch.empty(0, len(self.rewards.names), dtype=torch.float64)
-        return self.processes.gather(torch.cat([empty, *(future.result() for future in self.pending)]))
+        """[N, rewards] from all processes, in rank order."""
+        parts = [torch.empty(0, len(self.rewards.names), dtype=torch.float64)]
+        with self.processes.failing_together(RewardError):
+            parts += [future.result() for future in self.pending]
+        return self.processes.gather(torch.cat(parts))
 
     def cancel(self) -> None:
         for future in self.pending:
             future.cancel()
+
+
+def _load(config: RewardConfig, device: torch.device) -> Reward:
+    try:
+        reward = _BUILT_IN.get(config.type, CustomReward)(config)
+    except InputError as error:
+        raise InputError(f"reward {config.label}: {error}") from error
+    reward.to(device)
+    return reward
+
+
+def _test_image(size: Size) -> Tensor:
+    return torch.linspace(0, 1, 3 * size.height * size.width).view(1, 3, *size)
+
+
+@contextmanager
+def _named_failures(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise RewardError(f"reward {name} failed: {type(error).__name__}: {error}") from error
+
+
+def _checked(name: str, scores: Tensor, count: int) -> Tensor:
+    if scores.shape not in ((count,), (count, 1)):
+        raise RewardError(f"reward {name} returned the shape {list(scores.shape)} for {count} images")
+    if (~scores.isfinite()).any():
+        raise RewardError(f"reward {name} returned NaN or infinity")
+    return scores.flatten()

@@ -1,14 +1,23 @@
 """Finding the model in a run folder, a checkpoint or an export."""
 
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from diffusion_rl.config.loading import validate
 from diffusion_rl.config.root import Config
 from diffusion_rl.engine.checkpoints import INDEX, Checkpoint, Checkpoints
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.run_folder import RunFolder
-from diffusion_rl.models.export import MANIFEST, read_adapters, read_manifest
-from diffusion_rl.run.build import Start
+from diffusion_rl.models.export import MANIFEST, has_pipeline, read_adapters, read_manifest
+from diffusion_rl.run.build import DeltaSource
+
+
+class Result(NamedTuple):
+    """A trained model: the config that names its base, and the weight delta that goes on top."""
+
+    config: Config
+    delta: DeltaSource
 
 
 def latest_checkpoint(path: Path) -> Checkpoint | None:
@@ -21,26 +30,23 @@ def latest_checkpoint(path: Path) -> Checkpoint | None:
 def result_checkpoint(path: Path) -> Checkpoint:
     """The checkpoint that a run exports: of its last stage that has one, the latest or the best."""
     for folder in reversed(RunFolder(path).stages() or [RunFolder(path)]):
-        if checkpoint := latest_checkpoint(folder.path):
-            best = checkpoint.best_step
-            if best not in (None, checkpoint.step) and checkpoint.path != path and checkpoint.config().exports_best:
-                return Checkpoint.open(Checkpoints(checkpoint.path.parent).path(best or 0))
-            return checkpoint
+        latest = latest_checkpoint(folder.path)
+        if latest is None:
+            continue
+        was_named = latest.path == path
+        if was_named or latest.best_step is None or not latest.config().exports_best:
+            return latest
+        return Checkpoint.open(Checkpoints(latest.path.parent).path(latest.best_step))
     raise InputError(f"{path} is not a run, checkpoint or export folder, or has no complete checkpoint yet")
 
 
-def open_result(path: Path) -> tuple[Config, Start]:
-    """The config of the base model, and the weights that turn it into the result."""
+def open_result(path: Path) -> Result:
     if not (path / MANIFEST).exists():
         checkpoint = result_checkpoint(path)
-        return checkpoint.config(), lambda _: checkpoint.result()
+        return Result(checkpoint.config(), lambda _model: checkpoint.result())
     raw = read_manifest(path)["config"]
     if has_pipeline(path):
         raw["model"] |= {"pretrained": str(path), "revision": None}
         raw["unet"]["architecture"] = None
         raw["scheduler"] = {}
-    return validate(Config, raw, str(path / MANIFEST)), lambda model: read_adapters(path, model)
-
-
-def has_pipeline(export: Path) -> bool:
-    return (export / "model_index.json").exists()
+    return Result(validate(Config, raw, str(path / MANIFEST)), partial(read_adapters, path))

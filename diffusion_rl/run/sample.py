@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import count as count_from
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from diffusion_rl.config.data import PromptsConfig
 from diffusion_rl.config.loading import validate
@@ -17,76 +17,95 @@ from diffusion_rl.data.examples import Example, ExampleLoader
 from diffusion_rl.data.loading import to_inputs
 from diffusion_rl.data.prompts import load_prompts
 from diffusion_rl.errors import InputError
-from diffusion_rl.io.images import Size, grid, save_png, to_pil
+from diffusion_rl.functional.batching import chunks
+from diffusion_rl.functional.randomness import seeds
+from diffusion_rl.io.images import grid, save_png, to_pil
 from diffusion_rl.io.text import clean_line
-from diffusion_rl.models.base import DiffusionModel
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.loading import load_model
-from diffusion_rl.models.vision import load_vision
-from diffusion_rl.models.weights import apply_weights
-from diffusion_rl.parallel.processes import chunks
-from diffusion_rl.run.build import begin, place
+from diffusion_rl.models.model import DiffusionModel
+from diffusion_rl.models.weights.delta import apply_delta
+from diffusion_rl.run.build import place_model
+from diffusion_rl.run.environment import launched
 from diffusion_rl.run.failures import explained_failures
 from diffusion_rl.run.results import open_result
-from diffusion_rl.sampling import check_settings, generate, seeds
+from diffusion_rl.sampling.images import check_settings, generate
+from diffusion_rl.vision.loading import load_vision
 
+_USUAL_IMAGES = 8
 _GRID_IMAGES = 64
 
 
-def sample(
-    path: Path,
-    output: Path,
-    prompts: Sequence[str],
-    images: Sequence[Path],
-    encoder: str | None,
-    count: int | None,
-    seed: int,
-    overrides: Sequence[str],
-) -> Path:
+@dataclass(frozen=True)
+class SampleRequest:
+    source: Path
+    output: Path
+    prompts: Sequence[str]
+    images: Sequence[Path]
+    encoder: str | None
+    count: int | None
+    seed: int
+    overrides: Sequence[str]
+
+
+def sample(request: SampleRequest) -> Path:
     """Write `count` images for each prompt or source image, never over earlier ones, and return their grid's path."""
-    runtime, (config, weights) = begin(), open_result(path)
-    config = _overridden(config, overrides)
-    model = load_model(config)
-    check_settings(model, config.sample)
-    apply_weights(model, weights(model))
-    place(model, config, runtime)
-    if encoder and not images:
+    if request.encoder and not request.images:
         raise InputError("--encoder needs --image")
-    sources = _image_inputs(model, images, encoder) if images else _prompt_inputs(model, config, prompts)
-    if prompts and images:
+    if request.prompts and request.images:
         raise InputError("give --prompt or --image, not both")
-    count = count or (max(1, 8 // len(sources)))
+    with launched() as parallel, explained_failures():
+        result = open_result(request.source)
+        config = _overridden(result.config, request.overrides)
+        model = load_model(config)
+        check_settings(model, config.sample)
+        apply_delta(model, result.delta(model))
+        place_model(model, config, parallel)
+        if request.images:
+            sources = _image_inputs(model, request.images, request.encoder)
+        else:
+            sources = _prompt_inputs(model, config, request.prompts)
+        return _write_images(model, config, sources, request)
+
+
+def _write_images(model: DiffusionModel, config: Config, sources: Inputs, request: SampleRequest) -> Path:
+    count = request.count or max(1, _USUAL_IMAGES // len(sources))
     inputs = sources[[row for row in range(len(sources)) for _ in range(count)]]
-    taken = (re.match(r"\d+", file.name) for file in output.glob("*.png"))
-    first = 1 + max((int(match[0]) for match in taken if match), default=0)
-    shown = []
-    with explained_failures():
-        for rows in chunks(range(len(inputs)), config.sample.batch_size):
-            drawn = generate(model, config.sample, inputs[rows], seeds(rows, seed, "preview"))
-            for number, image in zip(count_from(rows[0]), to_pil(drawn)):
-                save_png(image, output / f"{first:04}-{number:03}.png")
-            shown += list(drawn[: max(0, _GRID_IMAGES - rows[0])])
+    number = _next_number(request.output)
+    shown: list[Tensor] = []
+    for rows in chunks(range(len(inputs)), config.sample.batch_size):
+        drawn = generate(model, config.sample, inputs[rows], seeds(rows, request.seed, "preview"))
+        for row, image in zip(rows, to_pil(drawn), strict=True):
+            save_png(image, request.output / f"{number:04}-{row:03}.png")
+        shown += drawn[: _GRID_IMAGES - len(shown)]
+
     columns = min(8, len(shown))
     if sources.images is not None and len(shown) == len(inputs):  # each row starts with its source
-        rows_of = zip(sources.images, chunks(shown, count), strict=True)
-        shown, columns = [image for source, variations in rows_of for image in (source, *variations)], count + 1
-    save_png(grid(torch.stack(shown), columns), path := output / f"{first:04}-grid.png")
+        rows_of_variations = zip(sources.images, chunks(shown, count), strict=True)
+        shown = [image for source, variations in rows_of_variations for image in (source, *variations)]
+        columns = count + 1
+    path = request.output / f"{number:04}-grid.png"
+    save_png(grid(torch.stack(shown), columns), path)
     return path
 
 
+def _next_number(folder: Path) -> int:
+    matches = [re.match(r"\d+", file.name) for file in folder.glob("*.png")]
+    return 1 + max((int(match[0]) for match in matches if match), default=0)
+
+
 def _overridden(config: Config, overrides: Sequence[str]) -> Config:
-    raw = config.model_dump(mode="json", include={"sample": True, "model": {"pretrained"}, "train": {"precision"}})
+    """`config` with its evaluation's sampler as the `sample` section, and `overrides` over that."""
+    sections = {"sample": config.evaluation_sample, "model": config.model, "train": config.train}
+    raw = {name: section.model_dump(mode="json") for name, section in sections.items()}
     for assignment in overrides:
         if not re.match(r"(sample\.\w+|model\.pretrained|train\.precision)=", assignment):
             raise InputError(
                 f"--set {assignment}: only sample.*, model.pretrained and train.precision apply to sampling"
             )
         apply_override(raw, assignment)
-    sections = {
-        name: validate(type(own := getattr(config, name)), own.model_dump(mode="json") | values, "--set", name)
-        for name, values in raw.items()
-    }
-    return config.model_copy(update=sections)
+    changed = {name: validate(type(section), raw[name], "--set", name) for name, section in sections.items()}
+    return config.model_copy(update=changed)
 
 
 def _prompt_inputs(model: DiffusionModel, config: Config, prompts: Sequence[str]) -> Inputs:
@@ -96,12 +115,13 @@ def _prompt_inputs(model: DiffusionModel, config: Config, prompts: Sequence[str]
         if prompts:
             raise InputError("--prompt has no effect, because the model is unconditional")
         return Inputs([""])
-    own = config.sample.preview_prompts
-    if not (prompts or own) and isinstance(config.data, PromptsConfig):
-        own = load_prompts(config.data)[:8]
-    if not (prompts or own):
-        raise InputError("this model reads text; give --prompt")
-    return Inputs([clean_line(prompt, "--prompt") for prompt in prompts or own or []])
+    if prompts:
+        return Inputs([clean_line(prompt, "--prompt") for prompt in prompts])
+    if config.sample.preview_prompts:
+        return Inputs(config.sample.preview_prompts)
+    if isinstance(config.data, PromptsConfig):
+        return Inputs(load_prompts(config.data)[:_USUAL_IMAGES])
+    raise InputError("this model reads text; give --prompt")
 
 
 def _image_inputs(model: DiffusionModel, files: Sequence[Path], encoder: str | None) -> Inputs:
@@ -109,13 +129,14 @@ def _image_inputs(model: DiffusionModel, files: Sequence[Path], encoder: str | N
     if not model.embedding_dim:
         raise InputError("--image has no effect, because the model reads no image embedding")
     if all(file.suffix == ".npy" for file in files):
-        rows = [torch.atleast_2d(torch.from_numpy(load_array(file, str(file))).float()) for file in files]
-        return Inputs.joined([model.complete(Inputs([""] * len(part), part)) for part in rows])
-    examples = [ExampleLoader([], Size(model.size, model.size)).decode(Example(str(file), file)) for file in files]
+        tables = [torch.atleast_2d(torch.from_numpy(load_array(file, str(file))).float()) for file in files]
+        return Inputs.joined([model.with_embeddings(Inputs([""] * len(table), table)) for table in tables])
+    loader = ExampleLoader([], model.default_size)
+    examples = [loader.decode(Example(str(file), file)) for file in files]
     for example in examples:
         if example.error:
             raise InputError(example.error)
     inputs = to_inputs(examples)
     if encoder and inputs.images is not None:
         inputs = replace(inputs, embeddings=load_vision(encoder).to(model.device).features(inputs.images))
-    return model.complete(inputs)
+    return model.with_embeddings(inputs)

@@ -1,22 +1,32 @@
 """Running one stage."""
 
 import logging
-from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from diffusion_rl.config.root import as_json
-from diffusion_rl.config.stage import Stage
+from diffusion_rl.config.stage import UNRANKED, Stage
 from diffusion_rl.config.tracker import WandbConfig
 from diffusion_rl.engine.checkpoints import Checkpoint
+from diffusion_rl.engine.ema import Ema
+from diffusion_rl.engine.hooks.base import Hook
+from diffusion_rl.engine.hooks.previews import Previews, preview_inputs
+from diffusion_rl.engine.hooks.results import Exports, Report
+from diffusion_rl.engine.hooks.scores import DriftGuard, Evaluation, KeepBest, Validation
 from diffusion_rl.engine.loop import Loop
 from diffusion_rl.engine.optimizer import Optimizer
-from diffusion_rl.engine.runtime import Runtime
+from diffusion_rl.engine.recorder import Recorder
+from diffusion_rl.engine.state import TrainingState
+from diffusion_rl.engine.timetable import Timetable
+from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.monitor import Monitor
 from diffusion_rl.evaluation.report import write_report
-from diffusion_rl.models.base import DiffusionModel
-from diffusion_rl.models.weights import Weights, is_token
-from diffusion_rl.run.build import Start, build, configured_weights
+from diffusion_rl.io.run_folder import RunFolder
+from diffusion_rl.models.model import DiffusionModel
+from diffusion_rl.models.weights.delta import Weights, is_token
+from diffusion_rl.parallel.strategy import Parallel
+from diffusion_rl.run.build import DeltaSource, configured_delta, prepare_trainer
 from diffusion_rl.tracking.base import Tracker
 from diffusion_rl.tracking.console import ConsoleTracker
 
@@ -24,77 +34,116 @@ log = logging.getLogger(__name__)
 
 
 class StageRun:
-    """Building it checks everything and writes nothing; `run` writes."""
+    """Building it checks everything and writes nothing; `run` writes.
 
-    def __init__(self, config: Stage, start: Start | None, checkpoint: Checkpoint | None, runtime: Runtime) -> None:
-        self.config, self.checkpoint, self.runtime = config, checkpoint, runtime
+    It goes on from `checkpoint` if there is one. Otherwise it starts from `handed_on`, which is the previous
+    stage's result or what `load` gives.
+    """
 
-        def starting_weights(model: DiffusionModel) -> Weights:
-            if checkpoint:
-                return checkpoint.weights("start") or {}
-            own = configured_weights(config, model)
-            # Handed-on weights already hold, or have merged, any LoRA that came with the checkpoint.
-            return {name: x for name, x in own.items() if is_token(name)} | start(model) if start else own
+    def __init__(
+        self, config: Stage, handed_on: DeltaSource | None, checkpoint: Checkpoint | None, parallel: Parallel
+    ) -> None:
+        self.config = config
+        self.checkpoint = checkpoint
+        self.processes = parallel.processes
+        self.folder = RunFolder(config.output_dir)
 
-        self.built = build(config, starting_weights, runtime)
-        trainer = self.built.trainer
-        optimizer = Optimizer(
-            self.built.parameters, config.train, runtime.processes, trainer.model.dtype == torch.float16
-        )
-        self.monitor = Monitor(config.evaluate, trainer) if config.evaluate else None
-        self.loop = Loop(trainer, optimizer, self._tracker(), self.monitor)
+        source = partial(_starting_delta, config, handed_on, checkpoint)
+        self.prepared = prepare_trainer(config, source, parallel, is_new_run=checkpoint is None)
+        trainer, model, parameters = self.prepared.trainer, self.prepared.model, self.prepared.parameters
+        optimizer = Optimizer(parameters, config.train, parallel, fp16=model.dtype == torch.float16)
+        ema = Ema(parameters, config.train.ema) if config.train.ema else None
+        self.state = TrainingState(trainer, optimizer, ema)
+        self.timetable = Timetable(config, trainer)
+        self.recorder = Recorder(config, self.folder, self._tracker(), self.processes)
+
+        self.preview_inputs = preview_inputs(config, trainer) if config.sample.previews else None
+        self.monitor = None
+        if config.evaluate:
+            self.monitor = Monitor(config, model, trainer.held_out, trainer.rewards, self.processes)
+        is_ranked = (self.monitor and trainer.rewards) or trainer.validation()
+        if config.exports_best and not is_ranked:
+            raise InputError(UNRANKED)
 
     def _tracker(self) -> Tracker:
-        if not self.runtime.processes.is_main:
+        if not self.processes.is_main:
             return Tracker()
-        assert self.config.trainer is not None
-        console = ConsoleTracker(self.config.name or self.config.trainer.type)
-        if not isinstance(settings := self.config.tracker, WandbConfig):
+        console = ConsoleTracker(self.config.name or self.config.trainer_settings.type)
+        settings = self.config.tracker
+        if not isinstance(settings, WandbConfig):
             return console
         from diffusion_rl.tracking.wandb import WandbTracker  # slow to import
 
         return WandbTracker(settings, self.config, console if settings.console else Tracker())
 
-    def run(self, write_whole_report: Callable[[], object]) -> None:
-        loop, model = self.loop, self.built.trainer.model
+    def _hooks(self, whole_run: RunFolder) -> list[Hook]:
+        config, model, timetable = self.config, self.prepared.model, self.timetable
+        hooks: list[Hook] = []
+        if self.monitor:
+            hooks.append(Evaluation(self.monitor, timetable))
+        if config.evaluate and config.evaluate.max_drift:
+            hooks.append(DriftGuard(config.evaluate.max_drift, config.evaluate.stop_on_drift, timetable))
+        hooks.append(Validation(self.prepared.trainer, timetable, self.processes))
+        if config.train.keep_best:
+            hooks.append(KeepBest())
+        if self.preview_inputs:
+            hooks.append(Previews(config, model, self.preview_inputs, timetable, self.recorder, self.processes))
+        hooks.append(Exports(config, model, self.state, timetable, self.recorder, self.processes))
+        if self.processes.is_main:
+            hooks.append(Report(partial(write_report, self.folder), timetable))
+        if self.processes.is_main and config.name:
+            hooks.append(Report(partial(write_report, whole_run), timetable))
+        return hooks
+
+    def run(self, whole_run: RunFolder) -> None:
         log.info(
             "%s: training %s parameters for %d updates on %d x %s in %s",
             self.config.name or self.config.output_dir,
-            f"{sum(x.numel() for x in self.built.parameters.values()):,}",
-            loop.timetable.total,
-            self.runtime.processes.count,
-            model.device.type,
-            str(model.dtype).removeprefix("torch."),
+            f"{sum(parameter.numel() for parameter in self.prepared.parameters.values()):,}",
+            self.timetable.total,
+            self.processes.count,
+            self.prepared.model.device.type,
+            str(self.prepared.model.dtype).removeprefix("torch."),
         )
         if self.monitor:
             self.monitor.set_reference()
         if self.checkpoint:
-            loop.restore(self.checkpoint)
+            self.state.restore(self.checkpoint)
+            self.recorder.resumed_from(self.state.progress)
             log.info("resuming from %s", self.checkpoint.path)
-        self.runtime.processes.wait()
-        if self.runtime.processes.is_main:
+        self.processes.wait()
+        if self.processes.is_main:
             self._prepare_folder()
-        self.built.start.clear()  # it is on disk now
-
-        def report() -> None:
-            write_report(loop.folder)
-            if self.config.name:
-                write_whole_report()
-
-        loop.run(report)
+        self.prepared.start.clear()  # it is on disk now
+        Loop(self.state, self.timetable, self.recorder, self._hooks(whole_run), self.processes).run()
 
     def _prepare_folder(self) -> None:
-        loop, step = self.loop, self.checkpoint.step if self.checkpoint else -1
-        loop.folder.write_config(as_json(self.config))
-        loop.folder.rewind(step)
-        loop.checkpoints.set_aside_after(step)
+        checkpoints = self.recorder.checkpoints
+        last_kept_step = self.checkpoint.step if self.checkpoint else -1
+        self.folder.write_config(as_json(self.config))
+        self.folder.rewind(last_kept_step)
+        checkpoints.set_aside_after(last_kept_step)
         if self.checkpoint:
-            loop.checkpoints.adopt(self.checkpoint)
+            checkpoints.copy_in(self.checkpoint)
         else:
-            loop.checkpoints.save_start(self.built.start)
+            checkpoints.save_start(self.prepared.start)
+        previews = self.preview_inputs
         notes = {
-            "preview_prompts": loop.previews.prompts if loop.previews else [],
-            "preview_has_real_images": bool(loop.previews and loop.previews.images is not None),
+            "preview_prompts": previews.prompts if previews else [],
+            "preview_has_real_images": previews is not None and previews.images is not None,
             "evaluation": self.monitor.method() if self.monitor else {},
         }
-        loop.folder.write_notes(notes)
+        self.folder.write_notes(notes)
+
+
+def _starting_delta(
+    config: Stage, handed_on: DeltaSource | None, checkpoint: Checkpoint | None, model: DiffusionModel
+) -> Weights:
+    if checkpoint:
+        return checkpoint.start()
+    own = configured_delta(config, model)
+    if handed_on is None:
+        return own
+    # Handed-on weights already hold, or have merged, any LoRA that came with the checkpoint.
+    tokens = {name: vectors for name, vectors in own.items() if is_token(name)}
+    return tokens | handed_on(model)

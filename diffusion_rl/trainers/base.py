@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from diffusion_rl.config.base import Section
 from diffusion_rl.config.stage import Stage
-from diffusion_rl.models.base import DiffusionModel
 from diffusion_rl.models.inputs import Inputs
+from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.rewards.collection import Rewards
 
@@ -29,7 +29,7 @@ class Update:
 
 
 class Trainer(ABC):
-    """Subclass this for `"type": "package.module:Class"`."""
+    """What trains, on which micro-batches, with which loss. Subclass this for `"type": "package.module:Class"`."""
 
     Settings: ClassVar[type[BaseModel]] = Section
     """The model of the `trainer` section's other keys."""
@@ -37,15 +37,23 @@ class Trainer(ABC):
     rewards: Rewards | None = None
 
     def __init__(self, settings: Any, config: Stage, model: DiffusionModel, processes: Processes) -> None:
-        self.settings, self.config, self.model, self.processes = settings, config, model, processes
+        self.settings = settings
+        self.config = config
+        self.model = model
+        self.processes = processes
+
+    def check_new_run(self) -> None:
+        """Refuse what a new run cannot use. Called first, and not when a run is resumed."""
 
     @abstractmethod
     def parameters(self) -> dict[str, nn.Parameter]:
-        """What trains, by its name in the model. Called once, while the model is in fp32 on the CPU."""
+        """Add any adapters or words, and return what trains, by its name in the model.
+
+        Called once, while the model is in fp32 on the CPU. Placing it may then replace the parameters.
+        """
 
     def prepare(self) -> None:
         """Open the data and check what can be checked. The model is on its device, with its starting weights."""
-        return None
 
     @abstractmethod
     def updates(self, step: int) -> Iterator[Update]:
@@ -57,7 +65,6 @@ class Trainer(ABC):
 
     def after_step(self, lr: float) -> None:
         """Called after each update that was applied, before the EMA moves."""
-        return None
 
     def updates_per_epoch(self) -> float:
         return 1
@@ -79,4 +86,4 @@ class Trainer(ABC):
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        return None
+        """Take what `state_dict` gave. Called after `prepare`."""

@@ -1,39 +1,41 @@
 """From the `trainer` section to a trainer class and its settings."""
 
 import inspect
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from pydantic import BaseModel
 
 from diffusion_rl import plugins
 from diffusion_rl.config.loading import validate
 from diffusion_rl.config.messages import nearest
-from diffusion_rl.config.trainer import CustomTrainerConfig, TrainerConfig
+from diffusion_rl.config.trainers.base import TrainerSettings
 from diffusion_rl.errors import InputError
 from diffusion_rl.trainers.base import Trainer
-from diffusion_rl.trainers.ddpo import DDPOTrainer
-from diffusion_rl.trainers.sft import SFTTrainer
-from diffusion_rl.trainers.textual_inversion import TextualInversionTrainer
-
-_BUILT_IN: dict[str, type[Trainer]] = {
-    "ddpo": DDPOTrainer,
-    "sft": SFTTrainer,
-    "textual_inversion": TextualInversionTrainer,
-}
 
 
-def find_trainer(config: TrainerConfig) -> tuple[type[Trainer], BaseModel]:
-    if not isinstance(config, CustomTrainerConfig):
-        return _BUILT_IN[config.type], config
-    found = plugins.find(config.type)
-    if not (isinstance(found, type) and issubclass(found, Trainer)):
+class FoundTrainer(NamedTuple):
+    kind: type[Trainer]
+    settings: BaseModel
+
+
+def find_trainer(config: TrainerSettings) -> FoundTrainer:
+    kind = plugins.find(config.reference)
+    if not (isinstance(kind, type) and issubclass(kind, Trainer)):
         raise InputError(f"trainer.type: {config.type} is not a subclass of diffusion_rl.Trainer")
-    if inspect.isabstract(found):
-        raise InputError(f"trainer.type: {config.type} lacks {', '.join(sorted(found.__abstractmethods__))}")
-    raw, fields = dict(config.model_extra or {}), found.Settings.model_fields
+    if inspect.isabstract(kind):
+        raise InputError(f"trainer.type: {config.type} lacks {', '.join(sorted(kind.__abstractmethods__))}")
+    if config.model_extra is None:  # a built-in trainer's keys are already validated
+        return FoundTrainer(kind, config)
+    return FoundTrainer(kind, _plugin_settings(kind.Settings, config.type, dict(config.model_extra)))
+
+
+def _plugin_settings(model: type[BaseModel], name: str, raw: dict[str, object]) -> BaseModel:
+    fields = model.model_fields
     known = {*fields, *(field.alias for field in fields.values() if field.alias)}
-    for name in raw.keys() - known:  # even if its own model would ignore them
-        raise InputError(f"{config.type}: trainer.{name}: unknown key{nearest(name, known)}")
+    for key in raw:
+        if key not in known:  # even if its own model would ignore it
+            raise InputError(f"{name}: trainer.{key}: unknown key{nearest(key, known)}")
     if "type" in fields:  # it extends a built-in trainer's settings
-        raw["type"] = next(iter(get_args(fields["type"].annotation)), config.type)
-    return found, validate(found.Settings, raw, config.type, prefix="trainer")
+        literals = get_args(fields["type"].annotation)
+        raw["type"] = literals[0] if literals else name
+    return validate(model, raw, name, prefix="trainer")

@@ -3,10 +3,12 @@
 from torch import nn
 
 from diffusion_rl.config.model import UNetArchitecture
-from diffusion_rl.config.trainer import SFTConfig
+from diffusion_rl.config.trainers.sft import SFTConfig
 from diffusion_rl.errors import InputError
-from diffusion_rl.models.weights import network_parameters
+from diffusion_rl.models.weights.trainable import network_parameters
 from diffusion_rl.trainers.supervised import SupervisedTrainer
+
+_DROPOUT_OF_NEW_MODELS = 0.1
 
 
 class SFTTrainer(SupervisedTrainer):
@@ -14,17 +16,22 @@ class SFTTrainer(SupervisedTrainer):
     settings: SFTConfig
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        architecture, train_text = self.config.unet.architecture, self.settings.train_text_encoder
-        if train_text and not self.model.text:
-            raise InputError("trainer.train_text_encoder has no effect, because the model reads no text")
-        if train_text is None and isinstance(architecture, UNetArchitecture) and architecture.text_encoder:
-            train_text = not architecture.text_encoder.pretrained and not self.config.unet.lora
-        return network_parameters(self.model, self.config.unet, text=bool(train_text))
+        return network_parameters(self.model, self.config.unet, text=self._trains_text())
 
-    def prepare(self) -> None:
-        dropout, guided = self.settings.caption_dropout, self.model.levels[0].guided
-        if dropout and not guided:
+    def _trains_text(self) -> bool:
+        if self.settings.train_text_encoder and not self.model.text:
+            raise InputError("trainer.train_text_encoder has no effect, because the model reads no text")
+        if self.settings.train_text_encoder is not None:
+            return self.settings.train_text_encoder
+        architecture = self.config.unet.architecture
+        encoder = architecture.text_encoder if isinstance(architecture, UNetArchitecture) else None
+        is_new = encoder is not None and not encoder.pretrained
+        return is_new and not self.config.unet.lora
+
+    def caption_dropout(self) -> float:
+        if self.settings.caption_dropout and not self.model.supports_guidance:
             raise InputError("trainer.caption_dropout has no effect, because the model is unconditional")
-        usual = 0.1 if guided and (self.config.unet.architecture or self.model.embedding_dim) else 0.0
-        self.caption_dropout = usual if dropout is None else dropout
-        super().prepare()
+        if self.settings.caption_dropout is not None:
+            return self.settings.caption_dropout
+        is_our_own = self.config.unet.architecture or self.model.embedding_dim
+        return _DROPOUT_OF_NEW_MODELS if is_our_own and self.model.supports_guidance else 0.0

@@ -7,13 +7,15 @@ from itertools import islice
 import torch
 from torch import Generator, Tensor, nn
 
-from diffusion_rl.config.trainer import TextualInversionConfig, TokenConfig
+from diffusion_rl.config.trainers.textual_inversion import TextualInversionConfig, TokenConfig
+from diffusion_rl.data.base import Captions
 from diffusion_rl.data.examples import Example
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import randint
 from diffusion_rl.functional.rates import decay_norms, norm_decay_fraction
-from diffusion_rl.models.text import TextEncoder
-from diffusion_rl.models.weights import named_weights
+from diffusion_rl.models.conditioner import Augmentation
+from diffusion_rl.models.text.clip import ClipEncoder
+from diffusion_rl.models.weights.delta import named_weights, token_name, trained_weights
 from diffusion_rl.trainers.supervised import SupervisedTrainer
 
 TEMPLATES = {
@@ -35,61 +37,76 @@ class TextualInversionTrainer(SupervisedTrainer):
     Settings = TextualInversionConfig
     settings: TextualInversionConfig
 
-    def parameters(self) -> dict[str, nn.Parameter]:
-        if not (self.model.text and self.model.takes_new_tokens):
-            raise InputError(f"textual_inversion does not apply to a {self.model.pipeline_name()}")
-        for encoder in self.model.text.values():
-            encoder.shuffle_vectors, encoder.vector_dropout = self.settings.vector_shuffle, self.settings.vector_dropout
-            for token in self.settings.tokens:
-                _add_token(encoder, token)
-        names = [f"tokens.{name}.{token.placeholder}" for name in self.model.text for token in self.settings.tokens]
-        self.vectors = {name: named_weights(self.model)[name] for name in names}
-        return self.vectors
+    templates: list[str] | None
 
-    def needs_captions(self) -> str:
+    def check_new_run(self) -> None:
+        loaded = {placeholder for encoder in self.model.text.values() for placeholder in encoder.placeholders}
+        for token in self.settings.tokens:
+            unused = token.changed("initializer", "vectors")
+            if token.placeholder in loaded and unused:
+                raise InputError(
+                    f"trainer.tokens: {token.placeholder} is already loaded, so its {unused[0]} has no effect"
+                )
+        prior = self.settings.prior
+        if prior and not any(placeholder in prior.prompt.lower() for placeholder in self.settings.placeholders):
+            raise InputError("trainer.prior has no effect, because only the new words train and its prompt has none")
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        if not (self.model.text and self.model.family.loads_tokens):
+            raise InputError(f"textual_inversion does not apply to a {self.model.family.pipeline}")
+        names = []
+        for encoder_name, encoder in self.model.text.items():
+            for token in self.settings.tokens:
+                if token.placeholder not in encoder.placeholders:
+                    encoder.add(token.placeholder, _initial_vectors(encoder, token))
+                names.append(token_name(encoder_name, token.placeholder))
+        named = named_weights(self.model)
+        return {name: named[name] for name in names}
+
+    def captions(self) -> Captions:
         return "ignored" if self.settings.templates else "optional"
 
     def prepare(self) -> None:
         super().prepare()
-        templates, placeholders = self.settings.templates, [token.placeholder for token in self.settings.tokens]
+        self.vectors = list(trained_weights(self.model).values())
+        templates = self.settings.templates or self._default_templates()
+        self.templates = TEMPLATES[templates] if isinstance(templates, str) else templates
+
+    def _default_templates(self) -> str | None:
+        """None where the data's own captions serve, which must then use every placeholder."""
         captions = self.data.captions
         if captions is None:
-            captions = [x.caption for x in islice(self.data.read("train"), _CAPTIONS_SEARCHED) if x.caption]
-        if templates is None and not any(captions) and len(placeholders) == 1:
-            templates = "object"
-        self.templates = TEMPLATES[templates] if isinstance(templates, str) else templates
-        for placeholder in [] if self.templates else placeholders:
+            examples = islice(self.data.read("train"), _CAPTIONS_SEARCHED)
+            captions = [example.caption for example in examples if example.caption]
+        if not any(captions) and len(self.settings.tokens) == 1:
+            return "object"
+        for placeholder in self.settings.placeholders:
             if not any(placeholder in caption.lower() for caption in captions):
                 raise InputError(f'no caption has the placeholder "{placeholder}"; add it, or set trainer.templates')
+        return None
 
     def captioned(self, examples: Sequence[Example], generators: Sequence[Generator]) -> Sequence[Example]:
-        if not (templates := self.templates):
+        if self.templates is None:
             return examples
-        captions = (templates[randint(len(templates), source)] for source in generators)
-        placeholder = self.settings.tokens[0].placeholder
-        return [replace(x, caption=text.replace("{}", placeholder)) for x, text in zip(examples, captions, strict=True)]
+        captioned = []
+        for example, source in zip(examples, generators, strict=True):
+            template = self.templates[randint(len(self.templates), source)]
+            captioned.append(replace(example, caption=template.replace("{}", self.settings.placeholders[0])))
+        return captioned
+
+    def augmentation(self, generators: Sequence[Generator]) -> Augmentation:
+        return Augmentation(generators, self.settings.vector_dropout, self.settings.vector_shuffle)
 
     @torch.no_grad()
     def after_step(self, lr: float) -> None:
         super().after_step(lr)
         if decay := self.settings.norm_decay:
             fraction = norm_decay_fraction(lr, self.config.train.lr, decay.start, decay.factor)
-            for vectors in self.vectors.values():
+            for vectors in self.vectors:
                 vectors.copy_(decay_norms(vectors, decay.target, fraction))
 
 
-def _add_token(encoder: TextEncoder, token: TokenConfig) -> None:
-    if token.placeholder not in encoder.placeholders:
-        encoder.add(token.placeholder, _initial_vectors(encoder, token))
-    elif unused := token.changed("initializer", "vectors"):
-        # A resumed run loads the very vectors that these settings once gave.
-        loaded = encoder.vectors[encoder.placeholders.index(token.placeholder)]
-        initial = _initial_vectors(encoder, token) if token.initializer else None
-        if initial is None or initial.shape != loaded.shape or not torch.allclose(initial, loaded, atol=1e-6):
-            raise InputError(f"trainer.tokens: {token.placeholder} is already loaded, so its {unused[0]} has no effect")
-
-
-def _initial_vectors(encoder: TextEncoder, token: TokenConfig) -> Tensor:
+def _initial_vectors(encoder: ClipEncoder, token: TokenConfig) -> Tensor:
     """With more vectors than words the words repeat; with fewer, neighbours are averaged."""
     if token.initializer is None:
         raise InputError(f"trainer.tokens: {token.placeholder} is new, so it needs an initializer")

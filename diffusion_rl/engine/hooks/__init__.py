@@ -1,0 +1,1 @@
+"""All that looks at the model between updates, and changes nothing in it."""

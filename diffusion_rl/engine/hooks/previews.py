@@ -1,0 +1,74 @@
+"""Image grids from fixed seeds."""
+
+from dataclasses import dataclass
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from diffusion_rl.config.stage import Stage
+from diffusion_rl.engine.hooks.base import Assessment, Hook
+from diffusion_rl.engine.recorder import Recorder
+from diffusion_rl.engine.state import Progress
+from diffusion_rl.engine.timetable import Timetable
+from diffusion_rl.functional.randomness import seeds
+from diffusion_rl.io.images import grid, labelled, save_png, to_pil
+from diffusion_rl.models.inputs import Inputs
+from diffusion_rl.models.model import DiffusionModel
+from diffusion_rl.parallel.processes import Processes
+from diffusion_rl.sampling.images import generate
+from diffusion_rl.trainers.base import Trainer
+
+_COLUMNS = 8
+
+
+def preview_inputs(config: Stage, trainer: Trainer) -> Inputs:
+    count = config.sample.previews
+    if prompts := config.sample.preview_prompts:
+        return Inputs([prompts[index % len(prompts)] for index in range(count)])
+    return Inputs.joined(list(trainer.held_out(count)))
+
+
+@dataclass
+class Previews(Hook):
+    config: Stage
+    model: DiffusionModel
+    inputs: Inputs
+    timetable: Timetable
+    recorder: Recorder
+    processes: Processes
+
+    def assess(self, assessment: Assessment) -> None:
+        step = assessment.progress.step
+        may_be_exported = assessment.is_best and self.config.exports_best
+        if not (may_be_exported or self.timetable.is_due_or_an_end("preview", step)):
+            return
+        images = self._draw()
+        if self.processes.is_main:
+            columns = min(_COLUMNS, len(images))
+            shown = images if self.inputs.images is None else _below(self.inputs.images, images, columns)
+            save_png(grid(shown, columns), self.recorder.folder.preview(step))
+            self.recorder.tracker.log_images(step, to_pil(images), self.inputs.prompts)
+
+    def _draw(self) -> Tensor:
+        own = torch.empty(0)
+        if rows := self.processes.shard(range(len(self.inputs))):
+            generators = seeds(rows, self.config.seed, "preview")
+            own = generate(self.model, self.config.evaluation_sample, self.inputs[rows], generators)
+        return self.processes.gather(own)
+
+    def finish(self, progress: Progress) -> None:
+        """Put the first preview above that of the exported step."""
+        folder = self.recorder.folder
+        step = progress.best_step if self.config.exports_best else progress.step
+        if self.processes.is_main and step and folder.preview(0).exists() and folder.preview(step).exists():
+            with Image.open(folder.preview(0)) as before, Image.open(folder.preview(step)) as after:
+                save_png(labelled({"before": before, f"after {step} updates": after}), folder.comparison)
+
+
+def _below(real: Tensor, drawn: Tensor, columns: int) -> Tensor:
+    """Each row of real images, followed by the row that was drawn from their inputs."""
+    padding = torch.ones(-len(drawn) % columns, *drawn.shape[1:])
+    real_rows = torch.cat([real, padding]).split(columns)
+    drawn_rows = torch.cat([drawn, padding]).split(columns)
+    return torch.cat([row for pair in zip(real_rows, drawn_rows, strict=True) for row in pair])

@@ -1,0 +1,74 @@
+"""Hooks that write what users take away: exports and the report."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from diffusion_rl.config.stage import Stage
+from diffusion_rl.engine.checkpoints import Checkpoint, TrainedWeights
+from diffusion_rl.engine.hooks.base import Assessment, Hook
+from diffusion_rl.engine.recorder import Recorder
+from diffusion_rl.engine.state import Progress, TrainingState
+from diffusion_rl.engine.timetable import Timetable
+from diffusion_rl.errors import RunError
+from diffusion_rl.models.export import write_export
+from diffusion_rl.models.model import DiffusionModel
+from diffusion_rl.parallel.processes import Processes
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Exports(Hook):
+    """Snapshots on a schedule, and at the end the last or the best model."""
+
+    config: Stage
+    model: DiffusionModel
+    state: TrainingState
+    timetable: Timetable
+    recorder: Recorder
+    processes: Processes
+
+    def publish(self, assessment: Assessment) -> None:
+        step = assessment.progress.step
+        if self.timetable.is_due("snapshot", step):
+            self._write(self.recorder.folder.snapshot(step), self.state.weights(), step)
+
+    def finish(self, progress: Progress) -> None:
+        if not self.config.exports_best:
+            self._write(self.recorder.folder.export, self.state.weights(), progress.step)
+        elif self.processes.is_main:
+            best = self._best(progress)
+            log.info("the best checkpoint is that of step %d", best.step)
+            self._write(self.recorder.folder.export, best.trained_weights(), best.step)
+
+    def _best(self, progress: Progress) -> Checkpoint:
+        checkpoints = self.recorder.checkpoints
+        if progress.best_step is None or progress.best_step not in checkpoints.steps():
+            raise RunError(
+                "no best checkpoint exists to export; resume without train.export_best and evaluate.max_drift"
+            )
+        return Checkpoint.open(checkpoints.path(progress.best_step))
+
+    def _write(self, folder: Path, weights: TrainedWeights, step: int) -> None:
+        if not self.processes.is_main:
+            return
+        result = {name: weight.cpu() for name, weight in weights.result.items()}
+        raw = {name: weight.cpu() for name, weight in weights.raw.items()} if weights.average else None
+        write_export(folder, self.config, self.model, self.recorder.checkpoints.start() | result, step, raw)
+
+
+@dataclass
+class Report(Hook):
+    """Rewrites the report whenever it has something new to show. Only the first process has this hook."""
+
+    write: Callable[[], object]
+    timetable: Timetable
+
+    def publish(self, assessment: Assessment) -> None:
+        if assessment.scores or self.timetable.is_due_or_an_end("preview", assessment.progress.step):
+            self.write()
+
+    def finish(self, progress: Progress) -> None:
+        self.write()

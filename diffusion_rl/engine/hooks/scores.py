@@ -1,0 +1,81 @@
+"""Hooks that score the model, and act on the scores."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from diffusion_rl.engine.accumulation import mean_terms
+from diffusion_rl.engine.hooks.base import Assessment, Hook
+from diffusion_rl.engine.state import Progress
+from diffusion_rl.engine.timetable import Timetable
+from diffusion_rl.parallel.processes import Processes
+from diffusion_rl.trainers.base import Trainer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Evaluation(Hook):
+    evaluate: Callable[[int], dict[str, float]]
+    timetable: Timetable
+
+    def assess(self, assessment: Assessment) -> None:
+        progress = assessment.progress
+        if self.timetable.is_due_or_an_end("evaluate", progress.step):
+            scores = self.evaluate(progress.step)
+            assessment.scores |= {f"eval/{name}": value for name, value in scores.items()}
+            progress.drift = scores.get("drift")
+
+
+@dataclass
+class DriftGuard(Hook):
+    """A model that has drifted past the limit is never the best, and with `stops` it ends the run."""
+
+    max_drift: float
+    stops: bool
+    timetable: Timetable
+
+    def _is_over(self, progress: Progress) -> bool:
+        return progress.drift is not None and not progress.drift <= self.max_drift  # NaN is over too
+
+    def start(self, progress: Progress) -> None:
+        if self.stops and self._is_over(progress):
+            self.timetable.stop_at(progress.step)
+
+    def assess(self, assessment: Assessment) -> None:
+        if self._is_over(assessment.progress):
+            assessment.may_be_best = False
+            if self.stops:
+                self.timetable.stop_at(assessment.progress.step)
+
+    def finish(self, progress: Progress) -> None:
+        if self._is_over(progress):
+            log.warning("at step %d the drift, %.4g, is over evaluate.max_drift", progress.step, progress.drift)
+
+
+@dataclass
+class Validation(Hook):
+    trainer: Trainer
+    timetable: Timetable
+    processes: Processes
+
+    def assess(self, assessment: Assessment) -> None:
+        if not self.timetable.is_due_or_an_end("validate", assessment.progress.step):
+            return
+        if batches := self.trainer.validation():
+            assessment.scores["validation/loss"] = mean_terms(self.trainer, batches, self.processes)["loss"]
+
+
+class KeepBest(Hook):
+    """The best model has the lowest validation loss, or else the highest held-out reward."""
+
+    def assess(self, assessment: Assessment) -> None:
+        progress, scores = assessment.progress, assessment.scores
+        score = -scores["validation/loss"] if "validation/loss" in scores else scores.get("eval/reward", math.nan)
+        if not (assessment.may_be_best and math.isfinite(score)):
+            return
+        if progress.best_score is None or score > progress.best_score:
+            progress.best_step = progress.step
+            progress.best_score = score
+            assessment.is_best = True

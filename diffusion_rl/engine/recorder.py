@@ -1,0 +1,65 @@
+"""What a run writes as it trains: its metrics and its checkpoints."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from diffusion_rl.config.root import as_json
+from diffusion_rl.config.stage import Stage
+from diffusion_rl.engine.checkpoints import START, Checkpoints
+from diffusion_rl.engine.state import Progress, TrainingState
+from diffusion_rl.io.run_folder import RunFolder
+from diffusion_rl.parallel.processes import Processes
+from diffusion_rl.tracking.base import Tracker
+
+
+class Recorder:
+    """Every process calls it, and the first one writes."""
+
+    def __init__(self, config: Stage, folder: RunFolder, tracker: Tracker, processes: Processes) -> None:
+        self.config = config
+        self.folder = folder
+        self.checkpoints = Checkpoints(folder.checkpoints)
+        self.tracker = tracker
+        self.processes = processes
+        self._saved: Progress | None = None
+
+    def resumed_from(self, progress: Progress) -> None:
+        self._saved = replace(progress)
+
+    @contextmanager
+    def tracking(self, progress: Progress, total: int) -> Iterator[None]:
+        self.tracker.start(progress.step, total, progress.tracker_id)
+        progress.tracker_id = self.tracker.run_id
+        try:
+            yield
+        finally:
+            self.tracker.close()
+
+    def log(
+        self, progress: Progress, metrics: Mapping[str, float], histograms: Mapping[str, list[float]] | None = None
+    ) -> None:
+        if self.processes.is_main:
+            row = {"seconds": round(progress.seconds, 3), **metrics}
+            self.folder.append_metrics(progress.step, row)
+            self.tracker.log(progress.step, row, histograms or {})
+
+    def save(self, state: TrainingState) -> Path:
+        """Write a checkpoint, unless this very state has one, and return its path."""
+        progress = state.progress
+        path = self.checkpoints.path(progress.step)
+        if self._saved and (self._saved.step, self._saved.assessed) == (progress.step, progress.assessed):
+            return path
+        weights = state.weights()
+        rest = state.state_dict()
+        if self.processes.is_main:
+            index = {"step": progress.step, "best_step": progress.best_step, "config": as_json(self.config)}
+            self.checkpoints.save(index, weights, rest)
+            if self.config.train.keep_checkpoints != "all":
+                self.checkpoints.rotate(self.config.train.keep_checkpoints)
+            files = [*path.iterdir(), self.folder.checkpoints / START]
+            by_name = {file.relative_to(self.folder.path).as_posix(): file for file in files}
+            self.tracker.log_checkpoint(progress.step, by_name)
+        self._saved = replace(progress)
+        return path

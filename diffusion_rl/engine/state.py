@@ -1,0 +1,67 @@
+"""Everything that changes as a run trains, which is what a checkpoint holds."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+
+from diffusion_rl.engine.checkpoints import Checkpoint, TrainedWeights
+from diffusion_rl.engine.ema import Ema
+from diffusion_rl.engine.optimizer import Optimizer
+from diffusion_rl.trainers.base import Trainer
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    seconds: float = 0.0
+    """Spent on rollouts, rewards, data and updates; not on previews, evaluation or saving."""
+    best_step: int | None = None
+    best_score: float | None = None
+    drift: float | None = None
+    assessed: bool = False
+    """Whether this step's validation, evaluation and preview are done."""
+    tracker_id: str | None = None
+
+    def advance(self, seconds: float) -> None:
+        self.step += 1
+        self.seconds += seconds
+        self.assessed = False
+
+
+@dataclass
+class TrainingState:
+    trainer: Trainer
+    optimizer: Optimizer
+    ema: Ema | None
+    progress: Progress = field(default_factory=Progress)
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Let the model compute with the EMA, if there is one."""
+        return self.ema.active() if self.ema else nullcontext()
+
+    def weights(self) -> TrainedWeights:
+        """Every process must call this."""
+        whole = self.optimizer.parallel.whole_weights
+        return TrainedWeights(whole(self.optimizer.named), whole(self.ema.values) if self.ema else None)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the weights. Every process must call this."""
+        return {
+            "progress": asdict(self.progress),
+            "optimizer": self.optimizer.state_dict(),
+            "trainer": self.trainer.state_dict(),
+        }
+
+    @torch.no_grad()
+    def restore(self, checkpoint: Checkpoint) -> None:
+        weights = checkpoint.trained_weights()
+        for name, parameter in self.optimizer.named.items():
+            parameter.copy_(weights.raw[name])
+        if self.ema and weights.average:
+            self.ema.load(weights.average)
+        state = checkpoint.state()
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.trainer.load_state_dict(state["trainer"])
+        self.progress = Progress(**state["progress"])

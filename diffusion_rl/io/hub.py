@@ -1,0 +1,95 @@
+"""Files and networks from a folder or the hub. Missing weights are an error, never a random network."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+
+from diffusion_rl.config.parsing import read_json
+from diffusion_rl.errors import InputError
+
+
+@contextmanager
+def loading(what: str, advice: str = "") -> Iterator[None]:
+    """Report whatever a library raises while it fetches and reads weights as bad input."""
+    try:
+        yield
+    except (InputError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__
+        message = f"cannot load {what}: {reason}"
+        raise InputError(f"{message}. {advice}" if advice else message) from error
+
+
+def fingerprint(network: torch.nn.Module, settings: str) -> str:
+    """A hash of the weights and `settings`, for keying caches of the network's outputs."""
+    digest = hashlib.sha256(settings.encode())
+    for tensor in network.state_dict().values():
+        digest.update(tensor.float().cpu().numpy().tobytes())
+    return digest.hexdigest()
+
+
+class FoundFile(NamedTuple):
+    name: str
+    local_path: Path
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A pretrained model's files: a local folder or a hub id."""
+
+    name: str
+    revision: str | None = None
+
+    def json(self, *files: str) -> dict[str, Any]:
+        """The contents of the first of these JSON files that it has."""
+        return read_json(self.find(*files).local_path)
+
+    def find(self, *files: str) -> FoundFile:
+        """The first of `files` that it has."""
+        if Path(self.name).is_file():
+            raise InputError(f"{self.name} is a single file; give a folder in the library's own layout")
+        if Path(self.name).is_dir():
+            for file in files:
+                if Path(self.name, file).is_file():
+                    return FoundFile(file, Path(self.name, file))
+            raise InputError(f"{self.name} has no {' or '.join(files)}")
+        with loading(f"{' or '.join(files)} of {self.name}", "It is no folder here, so it was taken for a hub id"):
+            for file in files[:-1]:
+                with suppress(EntryNotFoundError):
+                    return self._download(file)
+            return self._download(files[-1])
+
+    def _download(self, file: str) -> FoundFile:
+        return FoundFile(file, Path(hf_hub_download(self.name, file, revision=self.revision)))
+
+    def network(self, kind: Any, subfolder: str = "", unused: tuple[str, ...] = (), **options: Any) -> Any:
+        """A frozen diffusers or transformers model, in fp32 unless told otherwise.
+
+        Weights whose names start with one of `unused` may be missing.
+        """
+        dtype_key = "torch_dtype" if kind.__module__.startswith("diffusers") else "dtype"
+        options.setdefault(dtype_key, torch.float32)
+        what = f"{self.name} {subfolder}".strip()
+        with loading(what):
+            network, report = kind.from_pretrained(
+                self.name, subfolder=subfolder, revision=self.revision, output_loading_info=True, **options
+            )
+        if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
+            raise InputError(f"{what} lacks {len(missing)} weights of a {type(network).__name__}, such as {missing[0]}")
+        return network.eval().requires_grad_(False)
+
+    def tokenizer(self, kind: Any, subfolder: str = "") -> Any:
+        what = f"the tokenizer of {self.name} {subfolder}".strip()
+        with loading(what):
+            tokenizer = kind.from_pretrained(self.name, subfolder=subfolder, revision=self.revision)
+        if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # what transformers makes of missing files
+            raise InputError(f"{what} has no vocabulary")
+        return tokenizer

@@ -1,0 +1,72 @@
+"""UNets on pixels: unconditional, such as `google/ddpm-cifar10-32`, or conditioned on text."""
+
+from typing import Any
+
+from diffusers import UNet2DConditionModel, UNet2DModel
+from torch import Tensor
+
+from diffusion_rl.config.model import UNetArchitecture
+from diffusion_rl.config.stage import Sections
+from diffusion_rl.errors import InputError
+from diffusion_rl.models.codecs import Pixels
+from diffusion_rl.models.conditioner import Conditioner
+from diffusion_rl.models.denoiser import Denoiser, TextUNet
+from diffusion_rl.models.families.unets import build_unet
+from diffusion_rl.models.inputs import Condition
+from diffusion_rl.models.model import DiffusionModel, Family
+from diffusion_rl.models.schedulers import NEW_MODEL, is_flow, resolve_scheduler
+from diffusion_rl.models.source import Source
+from diffusion_rl.models.text.clip import ClipEncoder
+from diffusion_rl.models.text.conditioner import TextConditioner
+
+
+class UnconditionalUNet(Denoiser):
+    def __call__(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
+        return self.network(x, t).sample
+
+    @property
+    def side_multiple(self) -> int:
+        return 2 ** (len(self.network.config.block_out_channels) - 1)
+
+
+def load(source: Source, config: Sections) -> DiffusionModel:
+    scheduler = resolve_scheduler(source.scheduler(), config.scheduler)
+    # The oldest checkpoints keep their UNet at the top level.
+    subfolder = source.find("unet/config.json", "config.json").name.rpartition("/")[0]
+    unet = source.network(UNet2DModel, subfolder)
+    if unet.config.in_channels not in (1, 3) or not isinstance(unet.config.sample_size, int):
+        raise InputError(f"{source.name} does not draw square grey or colour images")
+    return _unconditional(unet, scheduler)
+
+
+def load_with_text(source: Source, config: Sections) -> DiffusionModel:
+    scheduler = resolve_scheduler(source.scheduler(), config.scheduler)
+    return _with_text(source.network(UNet2DConditionModel, "unet"), ClipEncoder.load(source), scheduler)
+
+
+def build(architecture: UNetArchitecture, config: Sections) -> DiffusionModel:
+    scheduler = resolve_scheduler(NEW_MODEL, config.scheduler)
+    size, channels = architecture.image_size, architecture.channels
+    if architecture.text_encoder is None:
+        return _unconditional(build_unet(architecture, size, channels, channels), scheduler)
+    encoder = ClipEncoder.build(architecture.text_encoder)
+    unet = build_unet(architecture, size, channels, channels, encoder.network.config.hidden_size)
+    return _with_text(unet, encoder, scheduler)
+
+
+def _unconditional(unet: Any, scheduler: dict[str, Any]) -> DiffusionModel:
+    if is_flow(scheduler):
+        pipeline = "PixelModel"  # diffusers has no pipeline for it
+    elif scheduler["_class_name"] == "DDIMScheduler":
+        pipeline = "DDIMPipeline"
+    else:
+        pipeline = "DDPMPipeline"
+    family = Family(pipeline, loads_lora=False)
+    return DiffusionModel(family, UnconditionalUNet(unet), Pixels(unet.config.in_channels), Conditioner(), scheduler)
+
+
+def _with_text(unet: Any, encoder: ClipEncoder, scheduler: dict[str, Any]) -> DiffusionModel:
+    conditioner = TextConditioner({"text_encoder": encoder})
+    return DiffusionModel(
+        Family("TextPixelModel"), TextUNet(unet), Pixels(unet.config.in_channels), conditioner, scheduler
+    )

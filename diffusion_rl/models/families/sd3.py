@@ -1,0 +1,77 @@
+"""Stable Diffusion 3 and 3.5: a rectified-flow transformer on two CLIP encoders and, optionally, T5."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from diffusers import SD3Transformer2DModel
+from torch import Tensor
+from transformers import CLIPTextModelWithProjection
+
+from diffusion_rl.config.stage import Sections
+from diffusion_rl.models.codecs import Vae
+from diffusion_rl.models.denoiser import Denoiser
+from diffusion_rl.models.inputs import Condition
+from diffusion_rl.models.model import DiffusionModel, Family
+from diffusion_rl.models.schedulers import latent_scheduler
+from diffusion_rl.models.source import Source
+from diffusion_rl.models.text.clip import ClipEncoder
+from diffusion_rl.models.text.conditioner import TextConditioner
+from diffusion_rl.models.text.t5 import T5Encoder
+
+PIPELINE = "StableDiffusion3Pipeline"
+_T5_TOKENS = 256
+
+
+class SD3Transformer(Denoiser):
+    def __call__(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
+        return self.network(x, condition["text"], condition["pooled"], timestep=t).sample
+
+    @property
+    def side_multiple(self) -> int:
+        return self.network.config.patch_size
+
+
+class SD3Conditioner(TextConditioner):
+    """CLIP's tokens, padded to the transformer's `width`, and then T5's, which are zero if it is left out."""
+
+    def __init__(self, text: dict[str, ClipEncoder], t5: T5Encoder | None, width: int) -> None:
+        super().__init__(text)
+        self.t5 = t5
+        self.width = width
+        self.dtype = torch.float32
+
+    def encode_prompts(self, prompts: list[str]) -> Condition:
+        outputs = [encoder(prompts, output_hidden_states=True) for encoder in self.text.values()]
+        clip = torch.cat([output.hidden_states[-2] for output in outputs], dim=-1)
+        clip = F.pad(clip, (0, self.width - clip.shape[-1]))
+        t5 = self.t5(prompts, _T5_TOKENS) if self.t5 else clip.new_zeros(len(prompts), _T5_TOKENS, self.width)
+        text = torch.cat([clip, t5], dim=1).to(self.dtype)
+        return {"text": text, "pooled": torch.cat([output.text_embeds for output in outputs], dim=-1)}
+
+    def networks(self) -> dict[str, Any]:
+        return super().networks() | ({"text_encoder_3": self.t5.network} if self.t5 else {})
+
+    def tokenizers(self) -> dict[str, Any]:
+        return super().tokenizers() | ({"tokenizer_3": self.t5.tokenizer} if self.t5 else {})
+
+    def set_precision(self, dtype: torch.dtype) -> None:
+        super().set_precision(dtype)
+        self.dtype = dtype
+        if self.t5:
+            self.t5.set_precision(dtype)
+
+
+def load(source: Source, config: Sections) -> DiffusionModel:
+    scheduler = latent_scheduler(source.scheduler(), config.scheduler)
+    text = {
+        "text_encoder": ClipEncoder.load(source, "", CLIPTextModelWithProjection),
+        "text_encoder_2": ClipEncoder.load(source, "_2", CLIPTextModelWithProjection),
+    }
+    t5 = T5Encoder.load(source, "_3") if config.model.t5 and source.has("text_encoder_3") else None
+    transformer = source.network(SD3Transformer2DModel, "transformer")
+    conditioner = SD3Conditioner(text, t5, transformer.config.joint_attention_dim)
+    absent = {} if t5 else {"text_encoder_3": [None, None], "tokenizer_3": [None, None]}
+    family = Family(PIPELINE, absent, loads_tokens=False)
+    denoiser = SD3Transformer(transformer, "transformer")
+    return DiffusionModel(family, denoiser, Vae.load(source, transformer), conditioner, scheduler)

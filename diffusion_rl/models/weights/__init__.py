@@ -1,0 +1,1 @@
+"""What training changes in a model: LoRA factors, added words and whole weights."""

@@ -1,0 +1,46 @@
+"""The prompts of a trainer with rewards."""
+
+from collections.abc import Sequence
+
+from diffusion_rl.config.data import PromptsConfig
+from diffusion_rl.config.rewards import RewardConfig
+from diffusion_rl.config.stage import Stage
+from diffusion_rl.data.prompts import load_prompts
+from diffusion_rl.errors import InputError
+from diffusion_rl.functional.randomness import generator, permutation, randint
+from diffusion_rl.models.inputs import Inputs
+from diffusion_rl.models.model import DiffusionModel
+
+
+class Prompts:
+    """Where nothing needs prompts, there is one: the empty prompt."""
+
+    def __init__(self, config: Stage, model: DiffusionModel, rewards: Sequence[RewardConfig]) -> None:
+        self.seed = config.seed
+        self.training = _load(config, model, rewards)
+        self.evaluation = self.training
+        if config.evaluate and config.evaluate.prompts:
+            self.evaluation = config.evaluate.prompts
+        model.with_embeddings(Inputs(self.training[:1]))  # refuses a model that prompts cannot drive
+
+    def draw(self, rollout: int, count: int) -> list[str]:
+        """Random prompts for a rollout, the same in every process."""
+        source = generator(self.seed, "prompts", rollout)
+        return [self.training[randint(len(self.training), source)] for _ in range(count)]
+
+    def held_out(self, count: int) -> Inputs:
+        order = permutation(len(self.evaluation), self.seed, "held out")
+        return Inputs([self.evaluation[order[index % len(order)]] for index in range(count)])
+
+
+def _load(config: Stage, model: DiffusionModel, rewards: Sequence[RewardConfig]) -> list[str]:
+    uses = {reward.prompts for reward in rewards}
+    if model.text:
+        uses.add("required")
+    if isinstance(config.data, PromptsConfig):
+        if uses == {"ignored"}:
+            raise InputError("data has no effect, because neither the model nor a reward reads prompts")
+        return load_prompts(config.data)
+    if "required" in uses:
+        raise InputError('data: prompts are needed, such as {"type": "prompts", "source": "simple_animals"}')
+    return [""]

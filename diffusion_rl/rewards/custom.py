@@ -1,0 +1,67 @@
+"""Users' own rewards."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import Tensor
+
+from diffusion_rl import plugins
+from diffusion_rl.config.rewards import CustomRewardConfig
+from diffusion_rl.errors import InputError
+from diffusion_rl.rewards.base import Reward
+
+Scorer = TypeVar("Scorer")
+_MARK = "__diffusion_rl_reward__"
+_DIFFERENTIABLE = "__diffusion_rl_differentiable__"
+
+
+@overload
+def reward(scorer: Scorer, *, differentiable: bool = False) -> Scorer: ...
+@overload
+def reward(*, differentiable: bool = False) -> Callable[[Scorer], Scorer]: ...
+def reward(scorer: Any = None, *, differentiable: bool = False) -> Any:
+    """Declare a function of (images, prompts), or a class whose instances are one, to be a reward.
+
+    `@reward` gets images [B, 3, H, W] in [0, 1] on the CPU, and returns one number for each.
+    `@reward(differentiable=True)` gets them on the device with their graph, and returns a tensor.
+    """
+    if scorer is None:
+        return partial(reward, differentiable=differentiable)
+    setattr(scorer, _MARK, True)
+    setattr(scorer, _DIFFERENTIABLE, differentiable)
+    return scorer
+
+
+class CustomReward(Reward):
+    def __init__(self, config: CustomRewardConfig) -> None:
+        found: Any = plugins.find(config.type)
+        if inspect.getattr_static(found, _MARK, None) is not True:
+            raise InputError(f"{config.type} is not a reward; mark it with @diffusion_rl.reward")
+        is_class = isinstance(found, type)
+        positional = [] if is_class else ["images", "prompts"]
+        try:
+            inspect.signature(found).bind(*positional, **config.options)
+        except TypeError as error:
+            raise InputError(f"{config.type} does not fit its options: {error}") from None
+        self.scorer = found(**config.options) if is_class else partial(found, **config.options)
+        self.differentiable = getattr(found, _DIFFERENTIABLE)
+        self.device = torch.device("cpu")
+        if config.offload and not hasattr(self.scorer, "to"):
+            raise InputError(f"offload has no effect, because {config.type} has no method to(device)")
+
+    def __call__(self, images: Tensor, prompts: list[str]) -> Tensor | Sequence[float]:
+        if self.differentiable:
+            images = images.to(self.device)
+        return self.with_gradient(images, prompts)
+
+    def with_gradient(self, images: Tensor, prompts: list[str]) -> Tensor:
+        # Copies, so that a reward which changes its arguments does not affect the next.
+        return self.scorer(images.clone(), list(prompts))
+
+    def to(self, device: torch.device) -> None:
+        self.device = device
+        if hasattr(self.scorer, "to"):
+            self.scorer.to(device)

@@ -1,0 +1,1 @@
+"""Drawing samples: guided predictions, sampler steps and whole images."""

@@ -1,0 +1,112 @@
+"""Backpropagation of the reward through the VAE and the sampler.
+
+The gradient passes through the last K steps (DRaFT, Clark et al. 2023; AlignProp, Prabhudesai et al. 2023), or
+through one step's estimate of the clean sample (ReFL, Xu et al. 2023). Earlier steps are taken without one.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+
+import torch
+from torch import Generator, Tensor
+
+from diffusion_rl.config.trainers.reward_backprop import RewardBackpropConfig
+from diffusion_rl.functional.batching import chunks
+from diffusion_rl.functional.randomness import generator, randint_between, seeds
+from diffusion_rl.models.inputs import Inputs
+from diffusion_rl.objectives.anchor import Anchor, AnchorPoint
+from diffusion_rl.objectives.denoising import noised
+from diffusion_rl.sampling.guidance import GuidedModel
+from diffusion_rl.sampling.images import initial_noise
+from diffusion_rl.sampling.sampler import path
+from diffusion_rl.trainers.base import Update
+from diffusion_rl.trainers.rewarded import RewardedTrainer
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    """Samples that have been drawn as far as their first trained step."""
+
+    inputs: Inputs
+    x: Tensor
+    positions: list[int]
+    generators: list[Generator]
+    anchor: AnchorPoint | None
+
+
+class RewardBackpropTrainer(RewardedTrainer):
+    Settings = RewardBackpropConfig
+    settings: RewardBackpropConfig
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.rewards.require_gradients(self.model.default_size, self.prompts.training[0])
+        self.anchor = Anchor(self.model, self.sampler) if self.settings.anchor_weight else None
+        self.recompute = self.settings.checkpoints_rewards(self.config.unet)
+        if self.recompute:
+            self.model.codec.enable_gradient_checkpointing()
+
+    def updates(self, step: int) -> Iterator[Update]:
+        size = self.config.train.batch_size
+        micro_batches = chunks(self.processes.shard(range(size)), self.config.train.micro_batch_size)
+        for current in count(step):
+            yield Update(map(partial(self._begin, current, self.prompts.draw(current, size)), micro_batches), size)
+
+    def _first_trained_step(self, update: int, own: Generator) -> int:
+        steps, settings = self.sampler.steps, self.settings
+        if settings.random_step:
+            return randint_between(*settings.random_step.bounds(steps), own)
+        shared = generator(self.config.seed, "last steps", update)
+        return steps - randint_between(settings.min_last_steps or settings.last_steps, settings.last_steps, shared)
+
+    @torch.no_grad()
+    def _begin(self, update: int, prompts: list[str], samples: Sequence[int]) -> Unfinished:
+        inputs = Inputs([prompts[sample] for sample in samples])
+        guided = self.guide(inputs)
+        generators = seeds(samples, self.config.seed, "rollout", update)
+        x = initial_noise(self.model, inputs, generators)
+        choices = seeds(samples, self.config.seed, "trained steps", update)
+        firsts = [self._first_trained_step(update, own) for own in choices]
+
+        # A LoRA changes every noise level, so the last steps alone would not hold it: the anchor is at a random one.
+        anchored = firsts
+        if not self.settings.random_step:
+            anchored = [randint_between(0, first, own) for first, own in zip(firsts, choices, strict=True)]
+        x = self.sampler.follow(guided, x, [path(0, position) for position in anchored], generators)
+        anchor = self.anchor.at(guided, x, anchored) if self.anchor else None
+        x = self.sampler.follow(guided, x, list(map(path, anchored, firsts)), generators)
+        return Unfinished(inputs, x, firsts, generators, anchor)
+
+    def _finish(self, guided: GuidedModel, batch: Unfinished) -> list[Tensor]:
+        """The clean samples to score: one batch, and another for each of DRaFT-LV's repeats."""
+        if self.settings.random_step:
+            return [self.sampler.estimate(guided, batch.x, batch.positions)]
+        generators = [source.clone_state() for source in batch.generators]
+        end = self.sampler.steps
+        versions = [self.sampler.follow(guided, batch.x, [path(first, end) for first in batch.positions], generators)]
+        last = [end - 1] * len(batch.x)
+        for _ in range(self.settings.repeats):
+            again = noised(
+                self.model.schedule, versions[0].detach(), self.sampler.times(last, batch.x.device), generators
+            )
+            versions.append(self.sampler.estimate(guided, again.x, last))
+        return versions
+
+    def loss(self, batch: Unfinished) -> dict[str, Tensor]:
+        guided = self.guide(batch.inputs)
+        versions = self._finish(guided, batch)
+        images = self.model.decode(torch.cat(versions))
+        scores = self.rewards.with_gradient(images, batch.inputs.prompts * len(versions), self.recompute)
+        scores = scores.unflatten(0, (len(versions), -1))  # [versions, B, rewards]
+        reward = scores @ self.rewards.weights.to(scores)
+        shortfall = -reward if self.settings.hinge is None else (self.settings.hinge - reward).clamp(min=0)
+
+        terms = {"loss": shortfall.mean(0), "reward/mean": reward[0]}
+        terms |= {f"reward/{name}": column for name, column in zip(self.rewards.names, scores[0].T, strict=True)}
+        if anchor := batch.anchor:
+            x0 = versions[0] if self.settings.random_step else self.sampler.estimate(guided, anchor.x, anchor.positions)
+            terms["anchor"] = anchor.distance(x0)
+            terms["loss"] = terms["loss"] + self.settings.anchor_weight * terms["anchor"]
+        return terms

@@ -1,0 +1,1 @@
+"""Pretrained vision models, which rewards, metrics and cascades use."""
