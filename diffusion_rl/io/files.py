@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import platformdirs
+
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "diffusion_rl")
+    return platformdirs.user_cache_path("diffusion_rl", appauthor=False)
 
 
 def sha256(path: Path) -> str:
@@ -39,7 +41,9 @@ def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
 def remove(path: Path) -> None:
     """Delete a file or folder, if it exists. A folder is hidden first, so that it is never seen half deleted."""
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path.replace(path.with_name(f".partial-old-{os.getpid()}-{path.name}")))
+        hidden = path.with_name(f".partial-old-{os.getpid()}-{path.name}")
+        path.replace(hidden)
+        shutil.rmtree(hidden)
     else:
         path.unlink(missing_ok=True)
 

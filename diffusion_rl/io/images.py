@@ -1,6 +1,7 @@
 """Images as tensors. Between modules they are floats [B, 3, H, W] in [0, 1]."""
 
 import io
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,9 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from diffusion_rl.io.files import atomic
+
+_SMALLEST_CELL = 96
+_GAP = 2
 
 
 class Size(NamedTuple):
@@ -19,11 +23,14 @@ class Size(NamedTuple):
 
 
 def to_uint8(images: Tensor) -> Tensor:
-    return images if images.dtype == torch.uint8 else (images * 255).round().clamp(0, 255).to(torch.uint8)
+    if images.dtype == torch.uint8:
+        return images
+    return (images * 255).round().clamp(0, 255).to(torch.uint8)
 
 
 def to_pil(images: Tensor) -> list[Image.Image]:
-    return [Image.fromarray(pixels) for pixels in to_uint8(images).permute(0, 2, 3, 1).contiguous().cpu().numpy()]
+    channels_last = to_uint8(images).permute(0, 2, 3, 1).contiguous()
+    return [Image.fromarray(pixels) for pixels in channels_last.cpu().numpy()]
 
 
 def encode(image: Image.Image, format: str, **options: int) -> bytes:
@@ -33,27 +40,34 @@ def encode(image: Image.Image, format: str, **options: int) -> bytes:
 
 
 def grid(images: Tensor, columns: int = 8) -> Image.Image:
-    """One picture of all the images. Small ones are enlarged to at least 96 px, with no smoothing."""
-    height, width = (side * max(1, -(-96 // images.shape[-1])) for side in images.shape[-2:])
+    """Lay the images out in one picture. Small ones are enlarged, with no smoothing."""
+    zoom = math.ceil(_SMALLEST_CELL / images.shape[-1])
+    height = zoom * images.shape[-2]
+    width = zoom * images.shape[-1]
     columns = min(columns, len(images))
-    sheet = Image.new("RGB", (columns * (width + 2) + 2, -(-len(images) // columns) * (height + 2) + 2), "white")
+    rows = math.ceil(len(images) / columns)
+
+    sheet = Image.new("RGB", (_GAP + columns * (width + _GAP), _GAP + rows * (height + _GAP)), "white")
     for index, image in enumerate(to_pil(images)):
-        corner = (2 + index % columns * (width + 2), 2 + index // columns * (height + 2))
+        row, column = divmod(index, columns)
+        corner = (_GAP + column * (width + _GAP), _GAP + row * (height + _GAP))
         sheet.paste(image.resize((width, height), Image.Resampling.NEAREST), corner)
     return sheet
 
 
 def labelled(rows: dict[str, Image.Image]) -> Image.Image:
-    """Pictures one above the other, each under its label."""
-    size = max(14, max(image.width for image in rows.values()) // 60)
-    sheet = Image.new(
-        "RGB", (max(x.width for x in rows.values()), sum(x.height + 2 * size for x in rows.values())), "white"
-    )
+    """Stack pictures one above the other, each under its label."""
+    width = max(image.width for image in rows.values())
+    font_size = max(14, width // 60)
+    label_height = 2 * font_size
+    height = sum(label_height + image.height for image in rows.values())
+
+    sheet = Image.new("RGB", (width, height), "white")
     top = 0
     for label, image in rows.items():
-        ImageDraw.Draw(sheet).text((2, top + size // 2), label, "black", font_size=size)
-        sheet.paste(image, (0, top + 2 * size))
-        top += image.height + 2 * size
+        ImageDraw.Draw(sheet).text((_GAP, top + font_size // 2), label, "black", font_size=font_size)
+        sheet.paste(image, (0, top + label_height))
+        top += label_height + image.height
     return sheet
 
 

@@ -1,38 +1,34 @@
-"""Text files as editors, spreadsheets and shells save them."""
+"""Reading text files as editors, spreadsheets and shells save them."""
 
-import codecs
 import logging
+import re
 import unicodedata
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from diffusion_rl import limits
 from diffusion_rl.errors import InputError
 
 log = logging.getLogger(__name__)
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_BYTE_ORDER_MARK = "\ufeff"
+_ZERO_WIDTH_SPACE = "\u200b"
+_DOS_END_OF_FILE = "\x1a"
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def decode(raw: bytes, name: str) -> str:
-    """Decode UTF-8, marked UTF-16 or UTF-32, or (with a warning) Windows-1252; lines end in \\n."""
-    encoding = next((codec for mark, codec in _MARKS if raw.startswith(mark)), "utf-8")
-    try:
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            text = raw.decode("cp1252")
-            log.warning("%s is not UTF-8; read as Windows-1252", name)
-    except UnicodeDecodeError:
-        raise InputError(f"{name}: unknown text encoding; save it as UTF-8") from None
-    if "\0" in text:
-        raise InputError(f"{name}: not text, or UTF-16 with no byte-order mark; save it as UTF-8")
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    """Decode UTF-8, marked UTF-16 or UTF-32, or Windows-1252. The result has Unix line endings."""
+    # With no sample to score, the first encoding that fits wins. Scores mistake some short UTF-8 for Windows-1252.
+    match = from_bytes(raw, cp_isolation=_ENCODINGS, steps=1, chunk_size=0, preemptive_behaviour=False).best()
+    if match is None or "\0" in str(match):
+        raise InputError(f"{name}: not text, or in an unknown encoding; save it as UTF-8")
+    if match.encoding == "cp1252":
+        log.warning("%s is not UTF-8; read as Windows-1252", name)
+    text = str(match).lstrip(_BYTE_ORDER_MARK).rstrip(_DOS_END_OF_FILE)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: str | Path, max_bytes: int = limits.TEXT_FILE_BYTES) -> str:
@@ -46,8 +42,11 @@ def read_text(path: str | Path, max_bytes: int = limits.TEXT_FILE_BYTES) -> str:
 
 
 def clean_line(text: str, name: str) -> str:
-    """A caption or prompt as one line, with single spaces and composed accents."""
+    """Return a caption or prompt as one line, with single spaces and composed accents."""
     if len(text) > limits.TEXT_CHARACTERS:
         raise InputError(f"{name}: text longer than the limit of {limits.TEXT_CHARACTERS:,} characters")
-    visible = text.replace("\ufeff", "").replace("\u200b", "")
+    if _SURROGATE.search(text):  # JSON can hold half of an emoji, which tokenizers refuse
+        log.warning("%s: an incomplete character is left out", name)
+        text = _SURROGATE.sub("", text)
+    visible = text.replace(_BYTE_ORDER_MARK, "").replace(_ZERO_WIDTH_SPACE, "")
     return unicodedata.normalize("NFC", " ".join(visible.split()))
