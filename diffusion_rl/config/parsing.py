@@ -1,4 +1,4 @@
-"""JSON as editors save it, and `--set`."""
+"""Reading JSON as editors save it, and applying `--set`."""
 
 import json
 import math
@@ -6,88 +6,148 @@ import re
 from pathlib import Path
 from typing import Any
 
+import rapidjson
+
 from diffusion_rl import limits
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.text import read_text
 
-# Each pattern matches strings first, so that nothing inside one is touched. An unclosed string or comment
-# runs to the end, which keeps the scan linear.
-_STRING = r'"(?:[^"\\]|\\.)*+"?'
-_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_TRAILING_COMMA = re.compile(rf"({_STRING}|[\[{{,]\s*+,)|,(?=\s*+[\]}}])", re.DOTALL)
-_BRACKET = re.compile(rf"{_STRING}|[\[\]{{}}]", re.DOTALL)
 _WRONG_QUOTES = tuple("'\u201c\u201d\u2018\u2019")
+_TOO_DEEP = f"nested deeper than the limit of {limits.CONFIG_DEPTH}"
 
 
-def parse_json(text: str) -> Any:
-    """Parse JSON with comments and trailing commas. Repeated keys, NaN and deep nesting raise ValueError."""
-    for pattern in (_COMMENT, _TRAILING_COMMA):
-        text = pattern.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
-    depth = 0
-    for match in _BRACKET.finditer(text):
-        depth += {"[": 1, "{": 1, "]": -1, "}": -1}.get(match[0], 0)
-        if depth > limits.CONFIG_DEPTH:
-            raise ValueError(f"nested deeper than the limit of {limits.CONFIG_DEPTH}")
-    return json.loads(text, object_pairs_hook=_unique_keys, parse_float=_number, parse_constant=_number)
+class JSONSyntaxError(ValueError):
+    """The text is not JSON. The message gives the line and the column."""
 
 
-def read_json(path: str | Path) -> dict[str, Any]:
+class _Decoder(rapidjson.Decoder):
+    """Refuses repeated keys. RapidJSON hands over an object as a list of pairs when it is given a list to fill."""
+
+    def start_object(self) -> Any:
+        return []
+
+    def end_object(self, pairs: Any) -> dict[str, Any]:
+        return unique_keys(pairs)
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Make a dict of a JSON object's pairs. A repeated key raises ValueError."""
+    members: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in members:
+            raise ValueError(f'the key "{name}" appears twice in one object')
+        members[name] = value
+    return members
+
+
+def parse_json(text: str, finite: bool = True) -> Any:
+    """Parse JSON with comments and trailing commas.
+
+    Repeated keys and deep nesting raise ValueError. So do NaN and infinity, unless `finite` is false.
+    """
+    decoder = _Decoder(parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS)
+    try:
+        value = decoder(text + "\n")  # the newline ends a comment on the last line
+    except rapidjson.JSONDecodeError as error:
+        raise JSONSyntaxError(_describe_syntax_error(error, text)) from None
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    _check_limits(value, finite)
+    return value
+
+
+def read_json(path: str | Path, finite: bool = True) -> dict[str, Any]:
+    """Read a file that holds one JSON object. Pass `finite=False` for diffusers' configs, which may hold -Infinity."""
     text = read_text(path, limits.CONFIG_BYTES)
     try:
-        raw = parse_json(text)
-    except json.JSONDecodeError as error:
-        found = text[error.pos : error.pos + 20].partition("\n")[0]
-        hint = "; JSON needs straight double quotes" if found[:1] in _WRONG_QUOTES else ""
-        hint = "; write a backslash as \\\\ or /" if "escape" in error.msg else hint
-        where = f"line {error.lineno}, column {error.colno}"
-        raise InputError(f"{path}: {where}: {error.msg}, found {found or 'the end'!r}{hint}") from None
+        content = parse_json(text, finite)
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
-    if not isinstance(raw, dict):
+    if not isinstance(content, dict):
         raise InputError(f"{path}: must hold one JSON object")
-    return raw
+    return content
+
+
+def whole_numbers(value: Any) -> Any:
+    """Turn a float such as `1e5` into an int, alone or in a list. Anything else is returned as it is."""
+    if isinstance(value, list):
+        return [whole_numbers(item) for item in value]
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return value
+
+
+def _check_limits(value: Any, finite: bool, depth: int = 1) -> None:
+    if finite and isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{json.dumps(value)} is not a finite number")
+    if isinstance(value, dict | list):
+        if depth > limits.CONFIG_DEPTH:
+            raise ValueError(_TOO_DEEP)
+        children = value.values() if isinstance(value, dict) else value
+        for child in children:
+            _check_limits(child, finite, depth + 1)
+
+
+def _describe_syntax_error(error: Exception, text: str) -> str:
+    """Turn RapidJSON's byte offset into a line and a column, and name the usual causes."""
+    match = re.match(r"Parse error at offset (\d+): (.*?)\.?$", str(error))
+    if match is None:
+        return str(error)
+    problem = match[2]
+    before = text.encode()[: int(match[1])].decode(errors="ignore")
+    lines = before.split("\n")
+    found = text[len(before) :][:20].partition("\n")[0]
+
+    where = f"line {len(lines)}, column {len(lines[-1]) + 1}"
+    if not found:
+        return f"{where}: {problem}, at the end of the line"
+    message = f"{where}: {problem}, found {found!r}"
+    if "escape" in problem and found.startswith("\\"):
+        return f"{message}; write a backslash as \\\\ or /"
+    if found.startswith(_WRONG_QUOTES):
+        return f"{message}; JSON needs straight double quotes"
+    return message
 
 
 def apply_override(raw: dict[str, Any], assignment: str) -> None:
-    """Apply KEY.PATH=VALUE in place. The value is JSON, else a string; a list's entries go by index or name."""
+    """Apply KEY.PATH=VALUE in place. The value is JSON, else a string. A list's entries go by index or by name."""
     path, equals, text = assignment.partition("=")
     names = path.strip().split(".")
     if not equals or not all(names) or len(names) > limits.CONFIG_DEPTH:
         raise InputError(f"--set {assignment}: expected KEY.PATH=VALUE")
     try:
-        # Only an object or a list may have comments: `runs//a` and `3//x` are strings.
-        value = parse_json(text) if text.lstrip()[:1] in ("{", "[", '"') or "/" not in text else text
-    except json.JSONDecodeError:
-        value = text
+        _assign(raw, names, _parse_value(text))
     except ValueError as error:
         raise InputError(f"--set {path}: {error}") from None
+
+
+def _parse_value(text: str) -> Any:
+    # Only objects, lists and quoted strings may have comments, so that `3//x` stays a path.
+    if "/" in text and not text.lstrip().startswith(("{", "[", '"')):
+        return text
+    try:
+        return parse_json(text)
+    except (JSONSyntaxError, UnicodeError):
+        return text
+
+
+def _assign(raw: dict[str, Any], names: list[str], value: Any) -> None:
     node: Any = raw
-    for depth, name in enumerate(names, start=1):
-        slot: Any = name
-        if isinstance(node, list):
-            found = (i for i, x in enumerate(node) if name == str(i) or (isinstance(x, dict) and x.get("name") == name))
-            if (slot := next(found, None)) is None:
-                raise InputError(f"--set {path}: {'.'.join(names[: depth - 1])} has no entry {name}")
-        elif not isinstance(node, dict):
-            raise InputError(f"--set {path}: {'.'.join(names[: depth - 1])} is {json.dumps(node)}, not a section")
-        if depth == len(names):
-            node[slot] = value
-        elif isinstance(node, dict) and (node.get(slot) is None or node[slot] is False):
-            node[slot] = {}
+    for depth, name in enumerate(names[:-1]):
+        slot = _slot(node, name, names[:depth])
+        if isinstance(node, dict) and (node.get(slot) is None or node[slot] is False):
+            node[slot] = {}  # setting a key switches its section on
         node = node[slot]
+    node[_slot(node, names[-1], names[:-1])] = value
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    seen: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in seen:
-            raise ValueError(f'the key "{name}" appears twice in one object')
-        seen[name] = value
-    return seen
-
-
-def _number(text: str) -> int | float:
-    """A whole number is an int however it is written, so that `1e5` can count steps."""
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is not a finite number")
-    return int(number) if number.is_integer() and abs(number) < 2**53 else number
+def _slot(node: Any, name: str, parents: list[str]) -> str | int:
+    """Return the key or the index that `name` stands for in `node`."""
+    if isinstance(node, dict):
+        return name
+    if not isinstance(node, list):
+        raise ValueError(f"{'.'.join(parents)} is {json.dumps(node)}, not a section")
+    for index, entry in enumerate(node):
+        if name == str(index) or (isinstance(entry, dict) and entry.get("name") == name):
+            return index
+    raise ValueError(f"{'.'.join(parents)} has no entry {name}")
