@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 from diffusion_rl import InputError, limits, load_config
 from diffusion_rl.cli import main
-from diffusion_rl.config.parsing import apply_override, parse_json
+from diffusion_rl.config.parsing import apply_override, parse_json, read_json
 from diffusion_rl.config.root import as_json
 from diffusion_rl.config.schema import json_schema
 from tests.helpers import ROOT, parse, write_config
@@ -104,16 +105,41 @@ def test_json_as_editors_save_it(encoding):
         ('{"seed": 1, "seed": 2}', "appears twice"),
         ('{"seed": NaN}', "not a finite number"),
         ("{'seed': 1}", "line 1, column 2.*straight double quotes"),
+        ('{\n"é": "C:\\data"}', "line 2, column 9.*write a backslash as"),
+        ("[" * 33 + "]" * 33, "nested deeper"),
         ("[]", "one JSON object"),
         ("[" * 100_000, "nested deeper"),
         (" " * (limits.CONFIG_BYTES + 1), "larger than the limit"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_ambiguous_or_huge_json_is_refused(text, message):
     Path("config.json").write_text(text)
     with pytest.raises(InputError, match=message):
         load_config("config.json")
+
+
+def test_whole_floats_count_in_integer_keys_and_stay_floats_in_options():
+    reward = {"type": "my.module:score", "options": {"scale": 1.0, "count": 1, "list": [2.0]}}
+    changes = ["train.max_steps=1e5", "train.lr=1.0", "trainer.rewards.1.quality=9e1"]
+    trainer = {"type": "ddpo", "rewards": [reward, {"type": "jpeg_compressibility"}]}
+    config = load_config(write_config(DDPO | {"trainer": trainer}), changes)
+    assert repr((config.train.max_steps, config.train.lr, config.trainer.rewards[1].quality)) == "(100000, 1.0, 90)"
+    assert repr(config.trainer.rewards[0].options) == repr(reward["options"])
+
+
+def test_a_schedulers_config_may_hold_infinity():
+    path = write_config({"lambda_min_clipped": -float("inf")})
+    assert read_json(path, finite=False) == {"lambda_min_clipped": -float("inf")}
+
+
+def test_large_configs_are_read_or_refused_quickly():
+    prompts = [f"a red bag, number {index}" for index in range(10_000)]
+    started = time.process_time()
+    assert load_config(write_config(DDPO | {"data": {"type": "prompts", "prompts": prompts}})).data.prompts == prompts
+    with pytest.raises(InputError, match=r"(?s)train\.key0 = 1: unknown key.*and 9,800 more problems"):
+        load_config(write_config(DDPO | {"train": {f"key{index}": 1 for index in range(10_000)}}))
+    assert time.process_time() - started < 3
 
 
 @given(VALUES)

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field, StringConstraints
+from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field, StringConstraints, model_validator
 
 from diffusion_rl import limits
+from diffusion_rl.config.parsing import whole_numbers
 from diffusion_rl.io.text import clean_line
 
 REQUIRED: Any = ...
@@ -28,6 +29,14 @@ class Section(BaseModel):
     """A frozen group of settings that refuses unknown keys and values of the wrong type."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_whole_floats(cls, raw: Any) -> Any:
+        """Let `1e5` count steps. Float keys turn the integer back, and free-form dicts are not touched."""
+        if not isinstance(raw, dict):
+            return raw
+        return {name: whole_numbers(value) if name in cls.model_fields else value for name, value in raw.items()}
 
     def at_most_one(self, *names: str) -> None:
         given = [name for name in names if getattr(self, name) is not None]
