@@ -151,6 +151,39 @@ def test_an_openai_endpoint_is_retried_and_its_captions_scored(ask, monkeypatch)
     assert body["messages"][0]["content"][0]["image_url"]["url"].startswith("data:image/jpeg;base64,/9j/")
 
 
+def test_a_reply_with_no_content_is_an_empty_caption(ask):
+    with serve(lambda *_: chat_reply(None)) as url:
+        assert ask("openai", url).tolist() == [0, 0]
+
+
+def refusal(status, reason):
+    return status, json.dumps({"error": {"message": reason}}).encode()
+
+
+def test_options_that_newer_openai_models_refuse_are_changed(ask):
+    accepted = []
+
+    def answer(_, body):
+        options = json.loads(body)
+        if "max_tokens" in options:
+            return refusal(400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.")
+        if "temperature" in options:
+            return refusal(400, "Unsupported value: 'temperature' does not support 0 with this model.")
+        accepted.append(options["max_completion_tokens"])
+        return chat_reply("The image contains a cat")
+
+    with serve(answer) as url:
+        assert ask("openai", url, max_tokens=7, retries=0)[0] == pytest.approx(1)
+    assert accepted == [7, 7]
+
+
+def test_a_refusal_gives_its_reason_without_the_key(ask, monkeypatch):
+    monkeypatch.setenv("MY_KEY", "secret")
+    server = serve(lambda *_: refusal(401, "Incorrect API key provided: secret."))
+    with server as url, pytest.raises(RewardError, match=r"HTTP 401: Incorrect API key provided: \*\*\*\.$"):
+        ask("openai", url, api_key_env="MY_KEY")
+
+
 def test_the_llava_server_protocol(ask):
     requests = []
 

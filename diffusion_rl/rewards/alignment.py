@@ -2,10 +2,12 @@
 
 import io
 import pickle
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 import transformers
+from PIL.Image import Image
 from torch import Tensor
 
 from diffusion_rl.config.rewards import CaptionConfig, LlavaServer, LocalCaptioner, OpenAICaptioner
@@ -27,35 +29,46 @@ _LAYERS = {
     "bert-base-uncased": 9,
     "distilbert-base-uncased": 5,
 }
+_LLAVA_BATCH_SIZE = 16
 
 
 class BertScore:
+    """BERTScore (Zhang et al. 2020) on one hidden layer of a text encoder."""
+
     def __init__(self, name: str, layer: int | None) -> None:
         self.layer = layer or _LAYERS.get(name.rpartition("/")[2], 0)
         if not self.layer:
             raise InputError(f"scorer_layer is needed for {name}; it is known only for {', '.join(_LAYERS)}")
         self.network = Source(name).network(transformers.AutoModel, unused=("pooler.",))
         self.tokenizer = Source(name).tokenizer(transformers.AutoTokenizer)
-        if self.layer > (layers := self.network.config.num_hidden_layers):
+        layers = self.network.config.num_hidden_layers
+        if self.layer > layers:
             raise InputError(f"scorer_layer = {self.layer}: {name} has {layers} layers")
 
-    def _tokens(self, text: str) -> Tensor:
+    def _embed_tokens(self, text: str) -> Tensor:
         # As in bert-score, RoBERTa's first word gets the leading space that its other words have.
         prefix = " " if self.network.config.model_type == "roberta" else ""
         ids = self.tokenizer(prefix + text.strip(), truncation=True, max_length=512, return_tensors="pt").input_ids
-        return self.network(ids.to(self.network.device), output_hidden_states=True).hidden_states[self.layer][0]
+        output = self.network(ids.to(self.network.device), output_hidden_states=True)
+        return output.hidden_states[self.layer][0]
 
     @torch.no_grad()
     def recall(self, candidates: list[str], references: list[str]) -> list[float]:
         """The start and end markers of a reference are not scored, and an empty candidate scores 0."""
-        tokens = {text: self._tokens(text) for text in {*candidates, *references}}
-        return [
-            float(bertscore_recall(tokens[candidate], tokens[reference][1:-1])) if candidate.strip() else 0.0
-            for candidate, reference in zip(candidates, references, strict=True)
-        ]
+        embeddings = {text: self._embed_tokens(text) for text in {*candidates, *references}}
+        scores = []
+        for candidate, reference in zip(candidates, references, strict=True):
+            if candidate.strip():
+                reference_words = embeddings[reference][1:-1]
+                scores.append(float(bertscore_recall(embeddings[candidate], reference_words)))
+            else:
+                scores.append(0.0)
+        return scores
 
 
 class CaptionScore(Reward):
+    """Captions each image, and scores the caption against its prompt."""
+
     def __init__(self, config: CaptionConfig, captioner: LocalCaptioner | OpenAICaptioner) -> None:
         self.config = config
         self.describe = LocalModel(captioner) if isinstance(captioner, LocalCaptioner) else OpenAIEndpoint(captioner)
@@ -63,7 +76,8 @@ class CaptionScore(Reward):
 
     def __call__(self, images: Tensor, prompts: list[str]) -> list[float]:
         references = [self.config.reference.replace("{prompt}", prompt) for prompt in prompts]
-        return self.scorer.recall(self.describe(to_pil(images), self.config.question), references)
+        captions = self.describe(to_pil(images), self.config.question)
+        return self.scorer.recall(captions, references)
 
     def to(self, device: torch.device) -> None:
         self.describe.to(device)
@@ -76,16 +90,23 @@ class _PlainDataUnpickler(pickle.Unpickler):
 
 
 class LlavaServerScore(Reward):
+    """Asks the DDPO authors' LLaVA-server, which both captions and scores."""
+
     def __init__(self, config: CaptionConfig, server: LlavaServer) -> None:
         if config.offload:
             raise InputError("offload has no effect, because the LLaVA-server holds the networks")
-        self.config, self.server = config, server
+        self.config = config
+        self.server = server
 
     def __call__(self, images: Tensor, prompts: list[str]) -> list[float]:
-        batches = zip(chunks(to_pil(images), 16), chunks(prompts, 16), strict=True)
-        return [score for batch in batches for score in self._ask(*batch)]
+        image_batches = chunks(to_pil(images), _LLAVA_BATCH_SIZE)
+        prompt_batches = chunks(prompts, _LLAVA_BATCH_SIZE)
+        scores = []
+        for image_batch, prompt_batch in zip(image_batches, prompt_batches, strict=True):
+            scores += self._ask(image_batch, prompt_batch)
+        return scores
 
-    def _ask(self, images: Any, prompts: Any) -> list[float]:
+    def _ask(self, images: Sequence[Image], prompts: Sequence[str]) -> list[float]:
         body = {
             "images": [encode(image, "JPEG", quality=80) for image in images],
             "queries": [[self.config.question] for _ in images],
@@ -93,11 +114,14 @@ class LlavaServerScore(Reward):
         }
 
         def parse(reply: bytes) -> list[float]:
-            recall = _PlainDataUnpickler(io.BytesIO(reply)).load()["recall"]
-            return [float(row[0] if isinstance(row, list) else row) for row, _ in zip(recall, images, strict=True)]
+            rows = _PlainDataUnpickler(io.BytesIO(reply)).load()["recall"]
+            if len(rows) != len(images):
+                raise ValueError("there should be one row for each image")
+            return [float(row[0] if isinstance(row, list) else row) for row in rows]
 
+        payload = pickle.dumps(body, protocol=4)
         headers = {"Content-Type": "application/octet-stream"}
-        return request(self.server.url, pickle.dumps(body, 4), self.server.timeout, self.server.retries, parse, headers)
+        return request(self.server.url, payload, self.server.timeout, self.server.retries, parse, headers)
 
 
 def alignment_reward(config: CaptionConfig) -> Reward:

@@ -30,14 +30,16 @@ def _load_clip(config: ClipReward) -> VisionModel:
 
 
 def cached_head() -> Path:
+    """Return the path of the published aesthetic head, which is downloaded on first use."""
     path = cache_folder() / "sac+logos+ava1-l14-linearMSE.pth"
-    if not path.exists() or sha256(path) != HEAD_SHA256:
-        with loading(f"the aesthetic head from {HEAD_URL}", "Download it yourself and set the reward's `head`"):
-            content = request(HEAD_URL, None, timeout=120, retries=2, parse=bytes)
-            if hashlib.sha256(content).hexdigest() != HEAD_SHA256:
-                raise ValueError("its SHA-256 is not the published one")
-            with atomic(path) as partial:
-                partial.write_bytes(content)
+    if path.exists() and sha256(path) == HEAD_SHA256:
+        return path
+    with loading(f"the aesthetic head from {HEAD_URL}", "Download it yourself and set the reward's `head`"):
+        content = request(HEAD_URL, None, timeout=120, retries=2, parse=bytes)
+        if hashlib.sha256(content).hexdigest() != HEAD_SHA256:
+            raise ValueError("its SHA-256 is not the published one")
+        with atomic(path) as partial:
+            partial.write_bytes(content)
     return path
 
 
