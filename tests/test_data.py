@@ -1,21 +1,29 @@
 import io
 import os
 import pickle
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
+from pydantic import TypeAdapter
+from torchvision.transforms import v2
 
 from diffusion_rl import InputError, limits
 from diffusion_rl.cli import main
-from diffusion_rl.config.data import FolderConfig, PromptsConfig, WebDatasetConfig
+from diffusion_rl.config.data import FolderConfig, PromptsConfig, Transform, WebDatasetConfig
+from diffusion_rl.data import folder as folders
+from diffusion_rl.data.examples import Example, ExampleLoader, Position
 from diffusion_rl.data.folder import scan_folder
 from diffusion_rl.data.image_files import decode_image
 from diffusion_rl.data.listed import ListedData
-from diffusion_rl.data.prompts import load_prompts
+from diffusion_rl.data.prompts import ACTIVITIES, SIMPLE_ANIMALS, load_prompts, with_article
 from diffusion_rl.data.streamed import StreamedData
+from diffusion_rl.functional.randomness import seeded
 from diffusion_rl.io.images import Size
 from diffusion_rl.parallel.processes import Processes
 from tests.helpers import picture, saved, serve, train, write_config, write_pictures, write_shards, write_tar
@@ -52,6 +60,28 @@ def test_pictures_load_as_a_viewer_shows_them():
         assert np.abs(np.asarray(decode_image(content, "x"), int) - np.asarray(shown)).max() <= tolerance
 
 
+@pytest.mark.parametrize("white", [1, 255, 65535])
+def test_float_tiffs_of_any_usual_range(white):
+    grey = np.asarray(picture(0).convert("L"))
+    content = saved(Image.fromarray(grey.astype(np.float32) / 255 * white), "TIFF")
+    assert (np.asarray(decode_image(content, "x"))[..., 0] == grey).all()
+
+
+def test_decoding_leaves_the_warning_filters_alone(monkeypatch):
+    filters = warnings.filters
+    seen = []
+    open_image = Image.open
+
+    def watched(*arguments, **options):
+        seen.append(warnings.filters)
+        return open_image(*arguments, **options)
+
+    monkeypatch.setattr(Image, "open", watched)
+    decode_image(PNG, "x")
+    assert seen[0] is filters
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_a_huge_picture_is_refused_before_it_is_decoded():
     with pytest.raises(InputError, match=r"big\.ppm: more pixels than the limit"):
         decode_image(b"P5 12000 12000 255 ", "big.ppm")
@@ -84,11 +114,37 @@ def test_folders_as_people_leave_them(caplog):
         ("metadata.jsonl", '\ufeff{"file_name": "./000.png", "text": "a, b"}\r\n\r\n'),
         ("metadata.csv", 'file_name,text\r\n000.png,"a, b"\r\n,\r\n'),
         ("metadata.csv", "sep=;\nFile Name;Caption;\n000.PNG;a, b;\n"),
+        ("metadata.csv", "My pictures, by file_name\n\nfile_name;text;size, px\n000.png;a, b;16\n"),
+        ("metadata.jsonl", '{"file_name": "000.png", "text": "a, b \\ud83d"}'),
     ],
 )
 def test_metadata_files(name, text):
     (write_pictures("own", 1) / name).write_bytes(text.encode())
     assert captions() == {"000.png": "a, b"}
+
+
+def test_processes_share_the_scan_of_a_folder(monkeypatch):
+    (write_pictures("own", 9) / "cut.png").write_bytes(PNG[:60])
+    config = FolderConfig(type="folder", path="own")
+    alone = scan_folder(config, True)
+    decoded = []
+    exchanged = {}
+    barrier = threading.Barrier(2, timeout=30)
+
+    class Threads(Processes):
+        def gather_objects(self, item):
+            exchanged[self.rank] = pickle.loads(pickle.dumps(item))
+            barrier.wait()
+            return [exchanged[0], exchanged[1]]
+
+    def counted(content, name):
+        decoded.append(name)
+        return decode_image(content, name)
+
+    monkeypatch.setattr(folders, "decode_image", counted)
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda rank: scan_folder(config, True, Threads(rank, 2)), range(2))) == [alone, alone]
+    assert len(decoded) == 10
 
 
 def test_an_unquoted_comma_is_named():
@@ -128,6 +184,37 @@ def test_pictures_are_cropped_not_squashed():
     write_tar("a.tar", {"a.png": saved(wide), "a.txt": b"x"})
     (example,) = stream({"type": "webdataset", "urls": "a.tar"}).read("train")
     assert (example.pixels == [0, 0, 255]).all() and example.geometry == (32, 96, 0, 16)
+
+
+def preprocess(image, transforms, size, index=0):
+    loader = ExampleLoader(TypeAdapter(list[Transform]).validate_python(transforms), size, seed=(0,))
+    return loader.decode(Example("x", saved(image), position=Position(0, index)))
+
+
+@pytest.mark.parametrize(
+    ("transforms", "size", "geometry"),
+    [
+        ([{"type": "Resize", "size": 32}], Size(64, 64), (200, 400, 0, 32)),
+        ([{"type": "Resize", "size": 64}, {"type": "CenterCrop", "size": 64}], Size(64, 64), (200, 400, 0, 32)),
+        ([{"type": "CenterCrop", "size": 100}], Size(25, 50), (200, 400, 37, 75)),
+        ([{"type": "CenterCrop", "size": 400}], Size(64, 64), (200, 400, 0, 0)),
+    ],
+)
+def test_geometry_is_the_original_size_and_the_whole_crop(transforms, size, geometry):
+    assert preprocess(picture(0, (400, 200)), transforms, size).geometry == geometry
+
+
+@pytest.mark.parametrize("index", range(4))
+def test_geometry_follows_a_random_crop_without_changing_it(index):
+    original = picture(0, (400, 200))
+    transforms = [{"type": "Resize", "size": 80}, {"type": "RandomCrop", "size": 64}]
+    example = preprocess(original, transforms, Size(64, 64), index)
+    resized = v2.Resize(80)(original)
+    with seeded(0, "preprocessing", 0, index):
+        assert (example.pixels == np.asarray(v2.RandomCrop(64)(resized))).all()
+    height, width, top, left = example.geometry
+    assert (height, width) == (200, 400)
+    assert (example.pixels == np.asarray(resized)[top : top + 64, left : left + 64]).all()
 
 
 @pytest.mark.parametrize("sizes", [[2, 7, 3], [8]])
@@ -233,6 +320,15 @@ def test_embeddings_inside_the_tar():
     write_tar("a.tar", {"a.png": PNG, "a.txt": b"x", "a.npy": member.getvalue()})
     (example,) = stream({"type": "webdataset", "urls": "a.tar", "embeddings": {}}, dimension=2).read("train")
     assert example.embedding.tolist() == [1, 2]
+
+
+def test_articles():
+    nouns = ["an onerous task", "an unidentified bird", "a ewe", "an hourglass"]
+    assert [with_article(noun.partition(" ")[2]) for noun in nouns] == nouns
+    assert with_article("the Moon") == "the Moon"
+    subjects = ["an ant" if animal == "ant" else f"a {animal}" for animal in SIMPLE_ANIMALS]
+    expected = [f"{subject} {activity}" for subject in subjects for activity in ACTIVITIES]
+    assert load_prompts(PromptsConfig(type="prompts", source="nouns_activities")) == expected
 
 
 def test_prompt_lists():

@@ -1,7 +1,7 @@
 """What trainers see of a set of images."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from diffusion_rl.config.data import Splits
@@ -25,11 +25,11 @@ class ImageData(ABC):
 
     @abstractmethod
     def batches(self, step: int, batch_size: int, skip: Container[Any] = ()) -> Iterator[list[Example]]:
-        """This process's part of each update's batch, from `step` on. Images with a digest in `skip` stay undecoded."""
+        """Yield this process's part of each batch from `step` on. Images with a digest in `skip` stay undecoded."""
 
     @abstractmethod
     def read(self, *splits: str) -> Iterator[Example]:
-        """One pass over the first of `splits` that is not empty: alike on every process, with no random transform."""
+        """Read the first of `splits` that is not empty, alike on every process and with no random transform."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -39,11 +39,22 @@ class ImageData(ABC):
 
 
 def split(items: Sequence[Item], shares: Splits | None, seed: int, unit: str) -> dict[str, list[Item]]:
-    """Seeded train, val and test parts, each in the original order. A part with a share is never empty."""
-    counts = {name: share and max(1, round(share * len(items))) for name, share in shares or Splits(train=1.0)}
-    val, test = int(counts["val"]), int(counts["test"])
-    if val + test >= len(items):
+    """Divide `items` into seeded train, val and test parts, each in the original order."""
+    val_count = _part_size(shares.val, len(items)) if shares else 0
+    test_count = _part_size(shares.test, len(items)) if shares else 0
+    held_out = val_count + test_count
+    if held_out >= len(items):
         raise InputError(f"data.splits: {len(items)} {unit} are too few to give each split at least one")
     order = permutation(len(items), seed, "splits")
-    parts = {"val": order[:val], "test": order[val : val + test], "train": order[val + test :]}
+    parts = {"val": order[:val_count], "test": order[val_count:held_out], "train": order[held_out:]}
     return {name: [items[index] for index in sorted(part)] for name, part in parts.items()}
+
+
+def _part_size(share: float, total: int) -> int:
+    """A part that has a share is never empty."""
+    return max(1, round(share * total)) if share else 0
+
+
+def first_filled(parts: Mapping[str, list[Item]], names: Sequence[str]) -> list[Item]:
+    """Return the first of the named parts that is not empty."""
+    return next((parts[name] for name in names if parts[name]), [])

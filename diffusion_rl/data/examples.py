@@ -1,4 +1,4 @@
-"""From stored records to decoded, preprocessed examples, in order whatever the number of workers."""
+"""Turning stored records into decoded examples. Their order does not depend on the number of workers."""
 
 import logging
 import os
@@ -8,83 +8,101 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 from torch.utils.data import DataLoader, Dataset
-from torchvision.transforms import v2
 
 from diffusion_rl.config.data import Transform
 from diffusion_rl.data.image_files import decode_image
+from diffusion_rl.data.preprocessing import Geometry, apply_transforms, fit, is_random, to_torchvision
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import seeded
 from diffusion_rl.io.images import Size
 
 log = logging.getLogger(__name__)
 
+_EXAMPLES_A_JOB = 16
+
+
+class Position(NamedTuple):
+    """An example's place in the training order. For listed data, a block is an epoch."""
+
+    block: int
+    offset: int
+
+
+_START = Position(0, 0)
+
 
 @dataclass(frozen=True)
 class Example:
-    """One sample. It has `content` as it is stored, `pixels` [H, W, 3] once decoded, or an `error`."""
+    """One sample. It has `content` as it is stored, `pixels` [H, W, 3] once it is decoded, or an `error`."""
 
     name: str
     content: Path | bytes = b""
     caption: str | None = None
     embedding: np.ndarray | None = None
     digest: str | None = None
-    position: tuple[int, int] = (0, 0)  # (epoch or block of shards, index in it)
+    position: Position = _START
     pixels: np.ndarray | None = None
-    geometry: tuple[int, int, int, int] | None = None
+    geometry: Geometry | None = None
     error: str | None = None
 
 
 class ExampleLoader(Dataset[list[Example]]):
-    """Indexed by the examples themselves, so that a DataLoader's workers can decode a stream."""
+    """Decodes and preprocesses examples. It is indexed by the examples themselves, so workers can decode a stream."""
 
     def __init__(self, transforms: list[Transform], size: Size | None, seed: tuple[int, ...] | None = None) -> None:
         """With no `seed`, as for validation, the random transforms are left out."""
-        self.size, self.seed = size, seed
-        kept = [t for t in transforms if seed is not None or t.type in ("Resize", "CenterCrop")]
-        self.transforms = [getattr(v2, t.type)(**t.model_dump(exclude={"type"})) for t in kept]
-        self.is_random = any(t.type not in ("Resize", "CenterCrop") for t in kept)
+        if seed is None:
+            transforms = [transform for transform in transforms if not is_random(transform)]
+        self.size = size
+        self.seed = seed or ()
+        self.transforms = [to_torchvision(transform) for transform in transforms]
+        self.is_random = any(is_random(transform) for transform in transforms)
 
-    def __getitem__(self, examples: Any) -> list[Example]:
-        return [self.decode(example) if example.content else example for example in examples]
+    def __getitem__(self, examples: list[Example]) -> list[Example]:
+        return [self._decode_if_needed(example) for example in examples]
+
+    def _decode_if_needed(self, example: Example) -> Example:
+        return self.decode(example) if example.content else example
 
     def decode(self, example: Example) -> Example:
+        """Replace the example's content by its pixels and geometry, or by an error."""
         try:
             image = decode_image(example.content, example.name)
+            geometry = Geometry(image.height, image.width)
             if self.transforms:
-                with seeded(*(self.seed or ()), "preprocessing", *example.position):
-                    image = v2.Compose(self.transforms)(image)
+                with seeded(*self.seed, "preprocessing", *example.position):
+                    image, geometry = apply_transforms(image, self.transforms)
         except InputError as error:
             return replace(example, content=b"", error=str(error))
         except ValueError as error:
             return replace(example, content=b"", error=f"{example.name}: data.preprocessing: {error}")
-        geometry = (image.height, image.width, 0, 0)
-        if self.size and (image.height, image.width) != self.size:
-            height = min(image.height, image.width * self.size.height // self.size.width)
-            width = min(image.width, image.height * self.size.width // self.size.height)
-            left, top = (image.width - width) // 2, (image.height - height) // 2
-            geometry = (image.height, image.width, top * self.size.height // height, left * self.size.width // width)
-            image = image.resize(self.size[::-1], Image.Resampling.BICUBIC, (left, top, left + width, top + height))
+        if self.size:
+            image, geometry = fit(image, geometry, self.size)
         return replace(example, content=b"", pixels=np.asarray(image), geometry=geometry)
 
     def stream(self, examples: Iterable[Example], workers: int = 0, skip: Container[Any] = ()) -> Iterator[Example]:
         """Decode `examples`, except those whose digest is in `skip`."""
         pending = (replace(example, content=b"") if example.digest in skip else example for example in examples)
         if not workers:
-            yield from (self[[example]][0] for example in pending)
+            yield from map(self._decode_if_needed, pending)
             return
-        jobs: Any = iter(lambda: list(islice(pending, 16)), [])
+        jobs = batched(pending, _EXAMPLES_A_JOB)
         loader = DataLoader(self, None, sampler=jobs, num_workers=workers, collate_fn=list, worker_init_fn=_detach)
         for decoded in loader:
             yield from decoded
 
 
+def batched(examples: Iterator[Example], size: int) -> Iterator[list[Example]]:
+    while batch := list(islice(examples, size)):
+        yield batch
+
+
 def _detach(_worker: int) -> None:
-    """Outlive a SIGTERM sent to the whole job, so that the training process can save; obey only its own."""
+    """Make a worker obey only its parent's SIGTERM, so that the parent can save when the whole job is signalled."""
 
     def watch() -> None:
         while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
@@ -101,7 +119,8 @@ class BrokenSamples:
     """Names and counts unusable samples, and stops the run when there are too many."""
 
     def __init__(self, source: str, max_share: float) -> None:
-        self.source, self.max_share = source, max_share
+        self.source = source
+        self.max_share = max_share
         self.count = 0
         self._named: set[str] = set()
 
@@ -110,8 +129,10 @@ class BrokenSamples:
         if error not in self._named:
             self._named.add(error)
             log.warning("skipped %s (%d so far)", error, self.count)
-        # One bad file among a handful is not a broken data set.
-        if self.count > max(self.max_share * out_of, self.max_share > 0):
+        allowed = self.max_share * out_of
+        if self.max_share > 0:
+            allowed = max(allowed, 1)  # one bad file among a handful is not a broken data set
+        if self.count > allowed:
             raise InputError(
                 f"{self.source}: {self.count} samples are unusable, more than data.max_broken ({self.max_share:g}) "
                 f"allows. The last was {error}"

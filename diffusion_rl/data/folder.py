@@ -4,7 +4,7 @@ import logging
 import os
 import posixpath
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from diffusion_rl import limits
@@ -15,18 +15,26 @@ from diffusion_rl.data.image_files import EXTENSIONS, decode_image, is_hidden
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import sha256
 from diffusion_rl.io.text import clean_line, read_text
+from diffusion_rl.parallel.processes import Processes
 
 log = logging.getLogger(__name__)
 
+_MAX_THREADS = 8
+_CAPTION_FILE_BYTES = 8 * limits.TEXT_CHARACTERS
+
 
 def list_files(folder: Path) -> dict[str, Path]:
-    """Every visible file under `folder` by its relative name, sorted the same way on every file system."""
-    files, visited = {}, set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    """Return every visible file under `folder` by its relative name, sorted alike on every file system."""
+    files = {}
+    visited = set()  # symbolic links can form a cycle
+    for parent, subfolders, names in os.walk(folder, followlinks=True):
         visited.add(Path(parent).resolve())
-        folders[:] = sorted(x for x in folders if not is_hidden(x) and Path(parent, x).resolve() not in visited)
-        for path in (Path(parent, name) for name in names if not is_hidden(name)):
-            files[metadata.comparable(path.relative_to(folder).as_posix())] = path
+        visible = [name for name in subfolders if not is_hidden(name)]
+        subfolders[:] = sorted(name for name in visible if Path(parent, name).resolve() not in visited)
+        for name in names:
+            if not is_hidden(name):
+                path = Path(parent, name)
+                files[metadata.comparable(path.relative_to(folder).as_posix())] = path
     return dict(sorted(files.items()))
 
 
@@ -34,69 +42,104 @@ def images_among(files: dict[str, Path]) -> dict[str, Path]:
     return {name: path for name, path in files.items() if path.suffix[1:].lower() in EXTENSIONS}
 
 
-def find_images(folder: Path) -> tuple[dict[str, Path], dict[str, Path]]:
-    """The images, of which there must be some, and all the files."""
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder")
-    files = list_files(folder)
-    if images := images_among(files):
-        return images, files
-    raise InputError(f"{folder} holds no images; looked in its subfolders too, for .{', .'.join(EXTENSIONS)}")
+class Folder:
+    """The files of a folder that holds images, by their relative names."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_dir():
+            raise InputError(f"{path} is not a folder")
+        self.files = list_files(path)
+        self.images = images_among(self.files)
+        if not self.images:
+            raise InputError(f"{path} holds no images; looked in its subfolders too, for .{', .'.join(EXTENSIONS)}")
+        self._spellings = {name.lower(): name for name in self.files}
+
+    def find(self, name: str) -> str | None:
+        """Return the name of the file that is called `name`, in any case of letters."""
+        return name if name in self.files else self._spellings.get(name.lower())
+
+    def sidecar_caption(self, image: str) -> str | None:
+        """Read the caption in the .txt file beside an image, if there is one."""
+        stem, _ = posixpath.splitext(image)
+        # The last form comes from typing ".txt" where Windows hides extensions.
+        for candidate in (f"{stem}.txt", f"{image}.txt", f"{stem}.txt.txt"):
+            name = self.find(candidate)
+            if name:
+                path = self.files[name]
+                return clean_line(read_text(path, _CAPTION_FILE_BYTES), str(path))
+        return None
 
 
-def scan_folder(config: FolderConfig, read_captions: bool) -> list[Example]:
-    """The usable examples. Every image is decoded once, so that broken ones are known before training starts."""
-    images, files = find_images(Path(config.path))
+def scan_folder(config: FolderConfig, read_captions: bool, processes: Processes | None = None) -> list[Example]:
+    """Return the usable examples. Every image is decoded once, so that broken ones are known before training.
+
+    With `processes`, each one examines a part of the images, so all of them must make this call.
+    """
+    processes = processes or Processes()
+    folder = Folder(Path(config.path))
     broken = BrokenSamples(config.path, config.max_broken)
-    folded = {name.lower(): path for name, path in files.items()}
-    listed = _listed_captions(files, config, broken) if read_captions and config.caption is None else {}
+    listed = {}
+    if read_captions and config.caption is None:
+        listed = _listed_captions(folder, config, broken)
 
     def examine(name: str) -> Example:
-        example = Example(str(images[name]), images[name], listed.get(name, config.caption))
+        path = folder.images[name]
+        caption = listed.get(name, config.caption)
         try:
-            decode_image(example.content, example.name)
-            beside = [f"{posixpath.splitext(name)[0]}.txt", f"{name}.txt", f"{posixpath.splitext(name)[0]}.txt.txt"]
-            sidecar = next(filter(None, (files.get(x) or folded.get(x.lower()) for x in beside)), None)
-            if read_captions and example.caption is None and sidecar:
-                text = read_text(sidecar, 8 * limits.TEXT_CHARACTERS)
-                example = replace(example, caption=clean_line(text, str(sidecar)))
-            return replace(example, digest=sha256(images[name]))
+            decode_image(path, str(path))
+            if read_captions and caption is None:
+                caption = folder.sidecar_caption(name)
+            return Example(str(path), path, caption, digest=sha256(path))
         except InputError as error:
-            return replace(example, error=str(error))
+            return Example(str(path), error=str(error))
 
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        examined = list(pool.map(examine, images))
-    if not (examples := [example for example in examined if not example.error]):
-        raise InputError(
-            f"{config.path}: none of its {len(images)} images is usable; the first was {examined[0].error}"
-        )
+    own_names = processes.shard(list(folder.images))
+    with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
+        own_examples = list(pool.map(examine, own_names))
+    examined = list(chain.from_iterable(processes.gather_objects(own_examples)))
+
+    usable = [example for example in examined if not example.error]
+    if not usable:
+        first_error = examined[0].error
+        raise InputError(f"{config.path}: none of its {len(examined)} images is usable; the first was {first_error}")
     for example in examined:
         if example.error:
-            broken.add(example.error, len(images))
-    bare = [example.name for example in examples if not example.caption]
-    coverage = f", {len(examples) - len(bare)} with captions" if read_captions else ""
-    log.info("%s: %d images%s, %d skipped", config.path, len(examples), coverage, broken.count)
-    if read_captions and 0 < len(bare) < len(examples):
-        log.warning("%d images have no caption and train with an empty one: %s", len(bare), ", ".join(bare[:5]))
-    return examples
+            broken.add(example.error, len(examined))
+    _log_counts(config.path, usable, broken.count, read_captions)
+    return usable
 
 
-def _listed_captions(files: dict[str, Path], config: FolderConfig, broken: BrokenSamples) -> dict[str, str]:
-    captions: dict[str, str] = {}
-    tables = {name: path for name, path in files.items() if path.name.lower() in metadata.NAMES}
+def _log_counts(path: str, examples: list[Example], skipped: int, read_captions: bool) -> None:
+    if not read_captions:
+        log.info("%s: %d images, %d skipped", path, len(examples), skipped)
+        return
+    uncaptioned = [example.name for example in examples if not example.caption]
+    captioned = len(examples) - len(uncaptioned)
+    log.info("%s: %d images, %d with captions, %d skipped", path, len(examples), captioned, skipped)
+    if captioned and uncaptioned:
+        names = ", ".join(uncaptioned[:5])
+        log.warning("%d images have no caption and train with an empty one: %s", len(uncaptioned), names)
+
+
+def _listed_captions(folder: Folder, config: FolderConfig, broken: BrokenSamples) -> dict[str, str]:
+    """Return the captions that the folder's metadata files give, by the image's name."""
+    tables = {name: path for name, path in folder.files.items() if path.name.lower() in metadata.NAMES}
     if config.caption_column and not tables:
         raise InputError(
             f"data.caption_column has no effect, because {config.path} has no {' or '.join(metadata.NAMES)}"
         )
-    if len({path.parent for path in tables.values()}) < len(tables):
+    folders_with_a_table = {path.parent for path in tables.values()}
+    if len(folders_with_a_table) < len(tables):
         raise InputError(f"{config.path} has both {' and '.join(metadata.NAMES)}; keep one")
-    spelling = {name.lower(): name for name in files}
+
+    captions = {}
     for table, path in tables.items():
         rows = metadata.read_metadata(path, config.caption_column)
         for written, caption in rows.items():
-            name = posixpath.normpath(posixpath.join(posixpath.dirname(table), written))
-            if found := name if name in files else spelling.get(name.lower()):
-                captions[found] = caption
+            relative = posixpath.normpath(posixpath.join(posixpath.dirname(table), written))
+            name = folder.find(relative)
+            if name:
+                captions[name] = caption
             else:
                 broken.add(f"{written}: listed in {path}, but there is no such file", len(rows))
     return captions

@@ -13,26 +13,28 @@ from diffusion_rl import limits
 from diffusion_rl.errors import InputError
 
 pillow_heif.register_heif_opener()
+# limits.IMAGE_PIXELS takes the place of this warning. The filter is set once, because threads share the filters.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 EXTENSIONS = ("jpg", "jpeg", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "heic", "heif", "avif", "ppm", "pgm")
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "HEIF", "PPM")
+_JUNK_FOLDERS = ("__MACOSX", "$RECYCLE.BIN", "@eaDir")
 
 
 def is_hidden(name: str) -> bool:
-    """Whether any part of a relative path is one that file managers hide or leave behind."""
-    junk = ("__MACOSX", "$RECYCLE.BIN", "@eaDir")
-    return any(part in junk or (part.startswith(".") and part not in (".", "..")) for part in name.split("/"))
+    """Say whether any part of a relative path is one that file managers hide or leave behind."""
+    parts = [part for part in name.split("/") if part not in (".", "..")]
+    return any(part.startswith(".") or part in _JUNK_FOLDERS for part in parts)
 
 
 def decode_image(content: Path | bytes, name: str) -> Image.Image:
-    """8-bit sRGB, upright, with transparency over white."""
+    """Return the picture upright, in 8-bit sRGB, with transparency over white."""
+    file = io.BytesIO(content) if isinstance(content, bytes) else content
     try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            opened = Image.open(io.BytesIO(content) if isinstance(content, bytes) else content, formats=_FORMATS)
-        with opened:
+        with Image.open(file, formats=_FORMATS) as opened:
             if opened.width * opened.height > limits.IMAGE_PIXELS:
                 raise Image.DecompressionBombError
-            return _as_shown(ImageOps.exif_transpose(opened))
+            return _to_srgb(ImageOps.exif_transpose(opened))
     except Image.DecompressionBombError:
         raise InputError(f"{name}: more pixels than the limit of {limits.IMAGE_PIXELS:,}") from None
     except Image.UnidentifiedImageError:
@@ -41,17 +43,36 @@ def decode_image(content: Path | bytes, name: str) -> Image.Image:
         raise InputError(f"{name}: unreadable image ({error})") from None
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
+def _to_srgb(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile")
-    if image.mode.startswith("I") or image.mode == "F":  # `convert` would clip these
-        scaled = np.asarray(image) * (255 if image.mode == "F" else 1 / 257)
-        image = Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _to_eight_bits(image)
     alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
     if image.mode not in ("RGB", "L", "CMYK"):
-        image = image.convert("RGBA").convert("L" if image.mode == "LA" else "RGB")
+        opaque_mode = "L" if image.mode == "LA" else "RGB"
+        image = image.convert("RGBA").convert(opaque_mode)
     if profile:
         with suppress(ImageCms.PyCMSError):  # viewers ignore a broken profile too
             srgb = ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
     image = image.convert("RGB")
-    return image if alpha is None else Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+    if alpha is None:
+        return image
+    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Scale a 16-bit or float picture down. Pillow's `convert` would clip it."""
+    values = np.nan_to_num(np.asarray(image), posinf=0)
+    white = _white_level(values.max()) if image.mode == "F" else 65535
+    scaled = values * (255 / white)
+    return Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
+
+
+def _white_level(brightest: float) -> int:
+    """Infer the range of a float picture, which its file does not state. Filters may overshoot the range a little."""
+    if brightest <= 2:
+        return 1
+    if brightest <= 2 * 255:
+        return 255
+    return 65535

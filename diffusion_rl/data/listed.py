@@ -2,13 +2,12 @@
 
 from collections.abc import Container, Iterator
 from dataclasses import replace
-from functools import lru_cache
 from itertools import count, islice
 from typing import Any
 
 from diffusion_rl.config.data import ImagesConfig
-from diffusion_rl.data.base import ImageData, split
-from diffusion_rl.data.examples import BrokenSamples, Example, ExampleLoader
+from diffusion_rl.data.base import ImageData, first_filled, split
+from diffusion_rl.data.examples import BrokenSamples, Example, ExampleLoader, Position
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import permutation
 from diffusion_rl.io.images import Size
@@ -21,50 +20,56 @@ class ListedData(ImageData):
     def __init__(
         self, examples: list[Example], config: ImagesConfig, size: Size, seed: int, processes: Processes
     ) -> None:
-        self.config, self.size, self.seed, self.processes = config, size, seed, processes
+        self.config = config
+        self.size = size
+        self.seed = seed
+        self.processes = processes
         self.parts = split(examples, config.splits, seed, "images")
         self.captions = [example.caption for example in self.parts["train"] if example.caption is not None]
         self.broken = BrokenSamples("data", config.max_broken)
+        self._broken_names: set[str] = set()
+        self._latest_order: dict[int, list[int]] = {}
 
     @property
     def epoch_samples(self) -> int:
         return len(self.parts["train"])
 
     def batches(self, step: int, batch_size: int, skip: Container[Any] = ()) -> Iterator[list[Example]]:
-        train, rows = self.parts["train"], self.processes.shard(range(batch_size))
-        decoder = ExampleLoader(self.config.preprocessing, self.size, (self.seed,))
-
-        @lru_cache(maxsize=1)
-        def order(epoch: int) -> list[int]:
-            return (
-                permutation(len(train), self.seed, "order", epoch) if self.config.shuffle else list(range(len(train)))
-            )
-
-        def at(position: int) -> Example:
-            epoch, index = divmod(position, len(train))
-            example = train[order(epoch)[index]]
-            # With a random transform the file no longer stands for its pixels.
-            return replace(example, position=(epoch, index), digest=None if decoder.is_random else example.digest)
-
-        def usable(example: Example) -> Example:
-            """A file that broke after the start is stood in for by the next, so that no later position shifts."""
-            epoch, index = example.position
-            for offset in range(1, len(train) + 1):
-                if not example.error:
-                    return example
-                if example.name not in lost:
-                    lost.add(example.name)
-                    self.broken.add(example.error, len(train))
-                example = decoder.decode(at(epoch * len(train) + index + offset))
-            raise InputError(f"no usable image is left; the last was {example.error}")
-
-        lost: set[str] = set()
-        records = (at(update * batch_size + row) for update in count(step) for row in rows)
-        examples = decoder.stream(records, self.config.workers, skip)
+        loader = ExampleLoader(self.config.preprocessing, self.size, (self.seed,))
+        own_rows = self.processes.shard(range(batch_size))
+        records = (self._record(update * batch_size + row, loader) for update in count(step) for row in own_rows)
+        examples = loader.stream(records, self.config.workers, skip)
         while True:
-            yield [usable(example) for example in islice(examples, len(rows))]
+            yield [self._replace_if_broken(example, loader) for example in islice(examples, len(own_rows))]
 
     def read(self, *splits: str) -> Iterator[Example]:
-        part = next((self.parts[name] for name in splits if self.parts[name]), [])
+        part = first_filled(self.parts, splits)
         shuffled = (part[index] for index in permutation(len(part), self.seed, "held out"))
-        return (x for x in ExampleLoader(self.config.preprocessing, self.size).stream(shuffled) if not x.error)
+        decoded = ExampleLoader(self.config.preprocessing, self.size).stream(shuffled)
+        return (example for example in decoded if not example.error)
+
+    def _record(self, number: int, loader: ExampleLoader) -> Example:
+        """Return the undecoded example that has this number, counted over all epochs and processes."""
+        epoch, offset = divmod(number, self.epoch_samples)
+        index = self._order(epoch)[offset] if self.config.shuffle else offset
+        example = replace(self.parts["train"][index], position=Position(epoch, offset))
+        if loader.is_random:  # the file no longer determines the pixels, so they cannot be cached
+            return replace(example, digest=None)
+        return example
+
+    def _order(self, epoch: int) -> list[int]:
+        if epoch not in self._latest_order:
+            self._latest_order = {epoch: permutation(self.epoch_samples, self.seed, "order", epoch)}
+        return self._latest_order[epoch]
+
+    def _replace_if_broken(self, example: Example, loader: ExampleLoader) -> Example:
+        """Use the next example in place of a file that broke after the scan, so that no later position shifts."""
+        number = example.position.block * self.epoch_samples + example.position.offset
+        for later in range(number + 1, number + 1 + self.epoch_samples):
+            if not example.error:
+                return example
+            if example.name not in self._broken_names:
+                self._broken_names.add(example.name)
+                self.broken.add(example.error, self.epoch_samples)
+            example = loader.decode(self._record(later, loader))
+        raise InputError(f"no usable image is left; the last was {example.error}")

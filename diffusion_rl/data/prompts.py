@@ -26,7 +26,8 @@ def load_prompts(config: PromptsConfig) -> list[str]:
     if config.source == "nouns_activities":
         nouns = read_lines(config.nouns) if config.nouns else SIMPLE_ANIMALS
         activities = read_lines(config.activities) if config.activities else ACTIVITIES
-        return [f"{with_article(noun)} {activity}" for noun in nouns for activity in activities]
+        subjects = [with_article(noun) for noun in nouns]
+        return [f"{subject} {activity}" for subject in subjects for activity in activities]
     if not Path(config.source).exists():
         hint = nearest(config.source, ["simple_animals", "nouns_activities", *_IMAGENET])
         raise InputError(f"data.source: {config.source} is neither a file nor a built-in list{hint}")
@@ -34,17 +35,19 @@ def load_prompts(config: PromptsConfig) -> list[str]:
 
 
 def read_lines(path: str) -> list[str]:
-    """The lines of a file that are not blank."""
-    numbered = enumerate(read_text(path).split("\n"), start=1)
-    if lines := [text for number, line in numbered if (text := clean_line(line, f"{path}, line {number}"))]:
-        return lines
-    raise InputError(f"{path} is empty; it should hold one entry a line")
+    """Return the lines of a file that are not blank."""
+    lines = read_text(path).split("\n")
+    cleaned = [clean_line(line, f"{path}, line {number}") for number, line in enumerate(lines, start=1)]
+    entries = [line for line in cleaned if line]
+    if not entries:
+        raise InputError(f"{path} is empty; it should hold one entry a line")
+    return entries
 
 
 def with_article(noun: str) -> str:
-    """As in a cat, an owl, a unicorn, an hourglass. A noun that has an article keeps it."""
-    word = noun.lower()
-    if word.startswith(("a ", "an ", "the ")):
+    """Put "a" or "an" before a noun. A noun that has an article keeps it."""
+    if noun.lower().startswith(("a ", "an ", "the ")):
         return noun
-    vowel = word[0] in "aeiou" and not word.startswith(("uni", "use", "uku", "eu", "ewe", "one"))
-    return f"{'an' if vowel or word.startswith(('hour', 'heir', 'honest')) else 'a'} {noun}"
+    import inflect  # slow to import
+
+    return inflect.engine().a(noun)

@@ -1,20 +1,21 @@
 """Data that is streamed from shards."""
 
 import logging
+import math
 import random
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import count, islice, zip_longest
+from itertools import chain, count, islice, zip_longest
 from typing import Any
 
-import torch
-
 from diffusion_rl.config.data import WebDatasetConfig
-from diffusion_rl.data.base import Captions, ImageData, split
+from diffusion_rl.data.base import Captions, ImageData, first_filled, split
 from diffusion_rl.data.embeddings import Embeddings, MissingEmbeddingError
-from diffusion_rl.data.examples import BrokenSamples, Example, ExampleLoader
-from diffusion_rl.data.shards import count_images, find_shards, is_local, read_shard, redacted
+from diffusion_rl.data.examples import BrokenSamples, Example, ExampleLoader, Position
+from diffusion_rl.data.shards import Shards
+from diffusion_rl.data.tars import Sample, count_images
+from diffusion_rl.data.transfer import is_local, redacted
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import derive_seed
 from diffusion_rl.io.images import Size
@@ -23,14 +24,14 @@ from diffusion_rl.parallel.processes import Processes
 log = logging.getLogger(__name__)
 
 SHARDS_A_BLOCK = 4
-_LEAST_SAMPLES_FOR_A_SHARE = 1000
+_LEAST_SAMPLES_FOR_A_SHARE = 1000  # so that a few bad samples at the start do not end a run
 
 
 class StreamedData(ImageData):
     """Each process cycles through its own shards, so processes see disjoint samples and take equal steps.
 
-    Shards are read in blocks, interleaved and shuffled within each. A position is (block, index in it),
-    so resuming reads at most one block again.
+    Shards are read in blocks, and the samples of a block are interleaved and shuffled. The position is a block and
+    an index in it, so resuming reads at most one block again.
     """
 
     def __init__(
@@ -42,108 +43,145 @@ class StreamedData(ImageData):
         captions: Captions,
         embedding_dim: int | None,
     ) -> None:
-        self.config, self.size, self.seed, self.processes, self.needs_captions = config, size, seed, processes, captions
-        shards = find_shards(config.patterns, config.max_broken)
-        self.parts = split(shards, config.splits, seed, "shards")
-        self.embeddings = config.embeddings and Embeddings(config.embeddings, embedding_dim or 0, shards)
-        self.position = (0, 0)
+        self.config = config
+        self.size = size
+        self.seed = seed
+        self.processes = processes
+        self.needs_captions = captions
         self.source = redacted(config.patterns[0])
-        log.info("%s: %s", self.source, ", ".join(f"{len(x)} {name} shards" for name, x in self.parts.items() if x))
+        self.shards = Shards(config.patterns, config.max_broken)
+        self.parts = split(self.shards.urls, config.splits, seed, "shards")
+        self.position = Position(0, 0)
+        self.embeddings: Embeddings | None = None
+        if config.embeddings:
+            self.embeddings = Embeddings(config.embeddings, embedding_dim or 0, self.shards.urls)
+        counts = [f"{len(urls)} {name} shards" for name, urls in self.parts.items() if urls]
+        log.info("%s: %s", self.source, ", ".join(counts))
 
     @cached_property
     def epoch_samples(self) -> int:
         if self.config.epoch_samples:
             return self.config.epoch_samples
-        if not all(map(is_local, self.parts["train"])):
+        if not all(is_local(url) for url in self.parts["train"]):
             raise InputError("remote shards are not counted; set data.epoch_samples, or count in steps, not epochs")
-        return max(1, sum(map(count_images, self.parts["train"])))
-
-    def _records(self, shard: str) -> Iterator[Example]:
-        for example, key, member in read_shard(shard, self.needs_captions != "ignored" and self.config.caption is None):
-            if self.config.caption is not None:
-                example = replace(example, caption=self.config.caption)
-            if self.needs_captions == "required" and example.caption is None and not example.error:
-                example = Example(example.name, error=f"{example.name}: no .txt caption")
-            if self.embeddings and not example.error:
-                try:
-                    example = replace(example, embedding=self.embeddings.find(shard, key, member))
-                except MissingEmbeddingError as error:
-                    example = Example(example.name, error=str(error))
-            yield example
-
-    def _block(self, block: int) -> Iterator[Example]:
-        train, rank, ranks = self.parts["train"], self.processes.rank, self.processes.count
-        # With fewer shards than processes, all read every shard and take turns.
-        shards, turns = (
-            (train[rank::ranks], (0, None, 1)) if len(train) >= ranks else (list(train), (rank, None, ranks))
-        )
-        lap, part = divmod(block, -(-len(shards) // SHARDS_A_BLOCK))
-        order = random.Random(derive_seed(self.seed, "shards", lap, rank))
-        if self.config.resample:
-            shards = order.choices(shards, k=len(shards))
-        elif self.config.shuffle:
-            order.shuffle(shards)
-        streams = [islice(self._records(x), *turns) for x in shards[part * SHARDS_A_BLOCK :][:SHARDS_A_BLOCK]]
-        if not self.config.shuffle:
-            return (example for stream in streams for example in stream)
-        mixed = (example for row in zip_longest(*streams) for example in row if example)
-        return _shuffled(mixed, self.config.shuffle_buffer, derive_seed(self.seed, "samples", block, rank))
-
-    def _endless(self, first_block: int, skipped: int) -> Iterator[Example]:
-        empty = 0
-        for block in count(first_block):
-            empty += 1
-            for index, example in islice(enumerate(self._block(block)), skipped if block == first_block else 0, None):
-                empty = 0
-                yield replace(example, position=(block, index))
-            if empty > len(self.parts["train"]) + 1:
-                raise InputError(f"{self.source}: process {self.processes.rank} finds no images in its shards")
-
-    def _usable(self, examples: Iterable[Example]) -> Iterator[Example]:
-        broken, good = BrokenSamples(self.source, min(self.config.max_broken, 0.999)), 0
-        for example in examples:
-            if example.error:
-                broken.add(example.error, max(good + broken.count + 1, _LEAST_SAMPLES_FOR_A_SHARE))
-            else:
-                good += 1
-                yield example
-        if not good:
-            raise InputError(f"{self.source}: no usable sample; each needs an image member, such as KEY.jpg")
+        return max(1, sum(count_images(path) for path in self.parts["train"]))
 
     def batches(self, step: int, batch_size: int, skip: Container[Any] = ()) -> Iterator[list[Example]]:
-        decoder = ExampleLoader(self.config.preprocessing, self.size, (self.seed, self.processes.rank))
-        examples = self._usable(decoder.stream(self._endless(*self.position), self.config.workers))
+        loader = ExampleLoader(self.config.preprocessing, self.size, (self.seed, self.processes.rank))
+        examples = self._usable(loader.stream(self._endless(self.position), self.config.workers))
+        own_batch_size = len(self.processes.shard(range(batch_size)))
         while True:
-            batch = list(islice(examples, len(self.processes.shard(range(batch_size)))))
-            self.position = (batch[-1].position[0], batch[-1].position[1] + 1)
+            batch = list(islice(examples, own_batch_size))
+            last = batch[-1].position
+            self.position = Position(last.block, last.offset + 1)
             yield batch
 
     def read(self, *splits: str) -> Iterator[Example]:
-        if not (shards := next((self.parts[name] for name in splits if self.parts[name]), None)):
+        urls = first_filled(self.parts, splits)
+        if not urls:
             return iter(())
-        records = (example for shard in shards for example in self._records(shard))
+        records = chain.from_iterable(self._records(url) for url in urls)
         return self._usable(ExampleLoader(self.config.preprocessing, self.size).stream(records))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"positions": self.processes.gather(torch.tensor([self.position])).tolist()}
+        return {"positions": self.processes.gather_objects(list(self.position))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        positions = state["positions"]
+        positions = [Position(*position) for position in state["positions"]]
         if len(positions) == self.processes.count:
-            self.position = tuple(positions[self.processes.rank])
+            self.position = positions[self.processes.rank]
         else:
-            self.position = (max(block for block, _ in positions) + 1, 0)
+            self.position = Position(max(position.block for position in positions) + 1, 0)
             log.warning("the shards were being read by %d processes, so their order will not be exact", len(positions))
 
+    def _endless(self, start: Position) -> Iterator[Example]:
+        """Yield this process's examples from `start` on, each with its position."""
+        empty_blocks = 0
+        for block in count(start.block):
+            empty_blocks += 1
+            already_seen = start.offset if block == start.block else 0
+            for offset, example in islice(enumerate(self._block(block)), already_seen, None):
+                empty_blocks = 0
+                yield replace(example, position=Position(block, offset))
+            if empty_blocks > len(self.parts["train"]) + 1:
+                raise InputError(f"{self.source}: process {self.processes.rank} finds no images in its shards")
 
-def _shuffled(examples: Iterable[Example], size: int, seed: int) -> Iterator[Example]:
-    order, buffer = random.Random(seed), []
+    @property
+    def _shares_shards(self) -> bool:
+        """With fewer shards than processes, all of them read every shard and take its samples in turn."""
+        return len(self.parts["train"]) < self.processes.count
+
+    def _block(self, block: int) -> Iterator[Example]:
+        rank = self.processes.rank
+        streams = [self._records(url) for url in self._block_shards(block)]
+        if self._shares_shards:
+            streams = [islice(stream, rank, None, self.processes.count) for stream in streams]
+        if not self.config.shuffle:
+            return chain.from_iterable(streams)
+        interleaved = (example for row in zip_longest(*streams) for example in row if example is not None)
+        return _shuffled(interleaved, self.config.shuffle_buffer, derive_seed(self.seed, "samples", block, rank))
+
+    def _block_shards(self, block: int) -> list[str]:
+        """Choose the shards of a block. Each lap over this process's shards has its own order."""
+        rank = self.processes.rank
+        urls = list(self.parts["train"])
+        if not self._shares_shards:
+            urls = urls[rank :: self.processes.count]
+        blocks_a_lap = math.ceil(len(urls) / SHARDS_A_BLOCK)
+        lap, block_in_lap = divmod(block, blocks_a_lap)
+
+        rng = random.Random(derive_seed(self.seed, "shards", lap, rank))
+        if self.config.resample:
+            urls = rng.choices(urls, k=len(urls))
+        elif self.config.shuffle:
+            rng.shuffle(urls)
+        first = block_in_lap * SHARDS_A_BLOCK
+        return urls[first : first + SHARDS_A_BLOCK]
+
+    def _records(self, url: str) -> Iterator[Example]:
+        read_captions = self.needs_captions != "ignored" and self.config.caption is None
+        for sample in self.shards.read(url, read_captions):
+            yield self._with_conditions(sample, url)
+
+    def _with_conditions(self, sample: Sample, url: str) -> Example:
+        """Give the example its caption and embedding, or an error if it lacks one that is needed."""
+        example = sample.example
+        if example.error:
+            return example
+        if self.config.caption is not None:
+            example = replace(example, caption=self.config.caption)
+        if self.needs_captions == "required" and example.caption is None:
+            return Example(example.name, error=f"{example.name}: no .txt caption")
+        if self.embeddings is None:
+            return example
+        try:
+            return replace(example, embedding=self.embeddings.find(url, sample.key, sample.npy))
+        except MissingEmbeddingError as error:
+            return Example(example.name, error=str(error))
+
+    def _usable(self, examples: Iterable[Example]) -> Iterator[Example]:
+        max_share = min(self.config.max_broken, 0.999)  # an endless stream of nothing but errors must stop
+        broken = BrokenSamples(self.source, max_share)
+        seen = 0
+        for seen, example in enumerate(examples, start=1):
+            if example.error:
+                broken.add(example.error, max(seen, _LEAST_SAMPLES_FOR_A_SHARE))
+            else:
+                yield example
+        if broken.count == seen:
+            raise InputError(f"{self.source}: no usable sample; each needs an image member, such as KEY.jpg")
+
+
+def _shuffled(examples: Iterable[Example], buffer_size: int, seed: int) -> Iterator[Example]:
+    """Shuffle a stream by holding `buffer_size` examples back and letting a random one go."""
+    rng = random.Random(seed)
+    buffer = []
     for example in examples:
         buffer.append(example)
-        if len(buffer) >= size:
-            index = order.randrange(size)
+        if len(buffer) >= buffer_size:
+            index = rng.randrange(buffer_size)
             buffer[index], buffer[-1] = buffer[-1], buffer[index]
             yield buffer.pop()
-    order.shuffle(buffer)
+    rng.shuffle(buffer)
     while buffer:
         yield buffer.pop()

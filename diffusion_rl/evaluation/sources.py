@@ -3,17 +3,18 @@
 import hashlib
 import zipfile
 from collections.abc import Iterator
-from itertools import count, groupby, islice
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from diffusion_rl.config.data import FolderConfig
-from diffusion_rl.data import shards
-from diffusion_rl.data.examples import BrokenSamples, Example, ExampleLoader
-from diffusion_rl.data.folder import find_images, images_among, list_files, scan_folder
+from diffusion_rl.data.examples import BrokenSamples, Example, ExampleLoader, batched
+from diffusion_rl.data.folder import Folder, images_among, list_files, scan_folder
 from diffusion_rl.data.loading import to_inputs
+from diffusion_rl.data.shards import Shards, check_pipes
+from diffusion_rl.data.transfer import is_local, redacted
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.measure import ImageSet
 from diffusion_rl.functional.metrics import moments
@@ -22,6 +23,7 @@ from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.parallel.processes import Processes
 
 _MAX_BROKEN = 0.1
+_LEAST_SAMPLES_FOR_A_SHARE = 1000
 _BATCH_PIXELS = 2**24
 
 
@@ -29,47 +31,62 @@ class ImageSource:
     """Images that are read one batch at a time, at their own size."""
 
     def __init__(self, location: str, captions: bool, allow_pipe: bool) -> None:
-        self.location, self.captions, path = location, captions, Path(location)
+        self.location = location
+        self.captions = captions
         self.files: list[Path] = []
-        self.shards: list[str] = []
-        if not path.is_dir():
-            if shards.is_local(location) and not path.exists() and not set("{*") & set(location):
-                raise InputError(f"{location}: no such folder, shard or statistics file")
-            shards.check_pipes([location], allow_pipe)
-            self.shards = shards.find_shards([location], _MAX_BROKEN)
-        elif (tars := sorted(path.glob("[!.]*.tar"))) and not images_among(list_files(path)):
-            self.shards = [str(tar) for tar in tars]
+        self.shards: Shards | None = None
+
+        path = Path(location)
+        if path.is_dir():
+            tars = sorted(str(tar) for tar in path.glob("[!.]*.tar"))
+            if tars and not images_among(list_files(path)):
+                self.shards = Shards(tars, _MAX_BROKEN)
+            else:
+                self.files = list(Folder(path).images.values())
         else:
-            self.files = list(find_images(path)[0].values())
+            is_pattern = "{" in location or "*" in location
+            if is_local(location) and not is_pattern and not path.exists():
+                raise InputError(f"{location}: no such folder, shard or statistics file")
+            check_pipes([location], allow_pipe)
+            self.shards = Shards([location], _MAX_BROKEN)
 
     def digest(self) -> str | None:
-        """A hash of the content; None if it is not all on this machine."""
-        if not all(map(shards.is_local, self.shards)):
-            return None
-        return hashlib.sha256(" ".join(sha256(Path(x)) for x in self.files or self.shards).encode()).hexdigest()
+        """Return a hash of the content, or None if some of it is remote."""
+        paths = self.files
+        if self.shards:
+            if not all(is_local(url) for url in self.shards.urls):
+                return None
+            paths = [Path(url) for url in self.shards.urls]
+        file_hashes = " ".join(sha256(path) for path in paths)
+        return hashlib.sha256(file_hashes.encode()).hexdigest()
 
     def records(self) -> Iterator[Example]:
+        """Yield the examples undecoded."""
         if self.shards:
-            return (example for url in self.shards for example, _, _ in shards.read_shard(url, self.captions))
-        if self.captions:
-            return iter(scan_folder(FolderConfig(type="folder", path=self.location), read_captions=True))
-        return (Example(str(file), file) for file in self.files)
+            for url in self.shards.urls:
+                yield from (sample.example for sample in self.shards.read(url, self.captions))
+        elif self.captions:
+            yield from scan_folder(FolderConfig(type="folder", path=self.location), read_captions=True)
+        else:
+            yield from (Example(str(file), file) for file in self.files)
 
     def batches(self, size: int, processes: Processes) -> Iterator[tuple[int, Inputs]]:
-        """This process's batches, each with a number that gives its place."""
-        records, broken = self.records(), BrokenSamples(shards.redacted(self.location), _MAX_BROKEN)
-        for turn in count():
-            if not (chunk := list(islice(records, size))):
-                return
+        """Yield this process's batches, each with a number that gives its place among those of all processes."""
+        broken = BrokenSamples(redacted(self.location), _MAX_BROKEN)
+        loader = ExampleLoader([], None)
+        for turn, records in enumerate(batched(self.records(), size)):
             if turn % processes.count != processes.rank:
                 continue
             place = turn * size
-            for shape, run in groupby(ExampleLoader([], None).stream(chunk), lambda x: x.geometry):
-                if shape is None:
-                    for example in run:
-                        broken.add(example.error or "", len(self.files) or max(1000, place))
+            total = len(self.files) or max(_LEAST_SAMPLES_FOR_A_SHARE, place)
+            # Only neighbours of one size can be stacked.
+            for geometry, examples in groupby(loader.stream(records), lambda example: example.geometry):
+                if geometry is None:
+                    for example in examples:
+                        broken.add(example.error or "", total)
                     continue
-                while batch := list(islice(run, max(1, _BATCH_PIXELS // (shape[0] * shape[1])))):
+                batch_size = max(1, _BATCH_PIXELS // (geometry.height * geometry.width))
+                for batch in batched(examples, batch_size):
                     yield place, to_inputs(batch)
                     place += 1
 
@@ -79,7 +96,7 @@ def is_statistics(location: str) -> bool:
 
 
 def write_statistics(images: ImageSet, extractor: str, path: Path) -> None:
-    """`mu` and `sigma` as pytorch-fid reads them, with each image's features for the other metrics."""
+    """Save `mu` and `sigma` as pytorch-fid reads them, with each image's features for the other metrics."""
     mean, covariance = images.moments or moments(images.table["features"])
     arrays = {name: images.table[name].numpy() for name in ("features", "logits") if name in images.table}
     with atomic(path) as partial, partial.open("wb") as file:
@@ -87,16 +104,19 @@ def write_statistics(images: ImageSet, extractor: str, path: Path) -> None:
 
 
 def read_statistics(path: Path, extractor: str) -> ImageSet:
-    """A file that names no extractor is taken for pytorch-fid's, which is Inception."""
+    """Read saved statistics. A file that names no extractor is taken for pytorch-fid's, which uses Inception."""
     try:
         with np.load(path, allow_pickle=False) as saved:
-            own = str(saved["extractor"]) if "extractor" in saved else f"inception-{len(saved['mu'])}"
+            mean = torch.from_numpy(saved["mu"]).double()
+            covariance = torch.from_numpy(saved["sigma"]).double()
             table = {name: torch.from_numpy(saved[name]) for name in ("features", "logits") if name in saved}
-            images = ImageSet(
-                table, (torch.from_numpy(saved["mu"]).double(), torch.from_numpy(saved["sigma"]).double())
-            )
+            saved_extractor = str(saved["extractor"]) if "extractor" in saved else f"inception-{len(mean)}"
     except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"{path}: not a readable statistics file with mu and sigma ({error})") from None
-    if own.partition(" (")[0] != extractor.partition(" (")[0]:
-        raise InputError(f"{path} holds features of {own}, not of {extractor}; pass the same --features")
-    return images
+    if _without_remark(saved_extractor) != _without_remark(extractor):
+        raise InputError(f"{path} holds features of {saved_extractor}, not of {extractor}; pass the same --features")
+    return ImageSet(table, (mean, covariance))
+
+
+def _without_remark(extractor: str) -> str:
+    return extractor.partition(" (")[0]
