@@ -1,65 +1,85 @@
-"""Line charts as inline SVG."""
+"""The layout of the report's line charts. The report's template draws them as SVG."""
 
 import math
 from collections.abc import Sequence
-from html import escape
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
 
-Point = tuple[float, float]
-
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 380, 220, 56, 366, 10, 180
 _MAX_POINTS = 300
+_MAX_TICK_GAPS = 5.5
 
 
-def _ticks(low: float, high: float) -> list[float]:
-    unit = 10 ** math.floor(math.log10((high - low) / 2.5))
-    stride = next(unit * factor for factor in (1, 2, 5, 10) if (high - low) / (unit * factor) <= 5.5)
-    return [stride * index for index in range(math.ceil(low / stride), math.floor(high / stride) + 1)]
+class Point(NamedTuple):
+    x: float
+    y: float
 
 
-def _span(values: Sequence[float]) -> Point:
-    low, high = min(values), max(values)
-    margin = (max((high - low) * 0.05, abs(high) * 1e-3) if high > low else abs(high) / 2) or 1
-    return low - margin, high + margin
+@dataclass(frozen=True)
+class Axis:
+    """Maps the values from `low` to `high` onto the pixels from `start` to `end`."""
+
+    low: float
+    high: float
+    start: int
+    end: int
+
+    def pixel(self, value: float) -> float:
+        share = (value - self.low) / (self.high - self.low)
+        return round(self.start + share * (self.end - self.start), 1)
+
+    def ticks(self) -> list[float]:
+        """Return a few round values, which are 1, 2 or 5 times a power of ten apart."""
+        least_gap = (self.high - self.low) / _MAX_TICK_GAPS
+        unit = 10 ** math.floor(math.log10(least_gap))
+        gap = min(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= least_gap)
+        first = math.ceil(self.low / gap)
+        last = math.floor(self.high / gap)
+        return [index * gap for index in range(first, last + 1)]
+
+
+class Chart:
+    """One curve, with a dashed line at a limit and a ring around a marked point."""
+
+    width = 380
+    height = 220
+
+    def __init__(
+        self,
+        title: str,
+        points: Sequence[Point],
+        x_label: str = "step",
+        x_limit: float | None = None,
+        y_limit: float | None = None,
+        marked: Point | None = None,
+    ) -> None:
+        self.title = title
+        self.points = _averaged(points)
+        self.x_label = x_label
+        self.x_limit = x_limit
+        self.y_limit = y_limit
+        self.marked = marked
+        self.x = _axis([point.x for point in self.points], x_limit, start=56, end=self.width - 14)
+        self.y = _axis([point.y for point in self.points], y_limit, start=self.height - 40, end=10)
+
+
+def _axis(values: list[float], limit: float | None, start: int, end: int) -> Axis:
+    """Make an axis that holds the values and the limit, with a margin."""
+    if limit:
+        values = [*values, limit]
+    low = min(values)
+    high = max(values)
+    if high > low:
+        margin = max(0.05 * (high - low), 0.001 * abs(high))
+    elif high != 0:
+        margin = abs(high) / 2
+    else:
+        margin = 1
+    return Axis(low - margin, high + margin, start, end)
 
 
 def _averaged(points: Sequence[Point]) -> list[Point]:
-    """Long curves are averaged over equal runs, which bounds the page's size."""
-    stride = -(-len(points) // _MAX_POINTS)
-    runs = [points[start : start + stride] for start in range(0, len(points), stride)]
-    return [(sum(x for x, _ in run) / len(run), sum(y for _, y in run) / len(run)) for run in runs]
-
-
-def chart(
-    title: str,
-    points: Sequence[Point],
-    x_label: str = "step",
-    x_limit: float | None = None,
-    y_limit: float | None = None,
-    marked: Point | None = None,
-) -> str:
-    """A figure of one curve, with a dashed line at a limit and a ring around a marked point."""
-    points = _averaged(points)
-    x_low, x_high = _span([x for x, _ in points] + ([x_limit] if x_limit else []))
-    y_low, y_high = _span([y for _, y in points] + ([y_limit] if y_limit else []))
-
-    def px(x: float) -> float:
-        return round(_LEFT + (x - x_low) / (x_high - x_low) * (_RIGHT - _LEFT), 1)
-
-    def py(y: float) -> float:
-        return round(_BOTTOM - (y - y_low) / (y_high - y_low) * (_BOTTOM - _TOP), 1)
-
-    parts = [f'<text x="{(_LEFT + _RIGHT) / 2}" y="{_HEIGHT - 5}">{escape(x_label)}</text>']
-    parts += [f'<text x="{px(x)}" y="{_BOTTOM + 16}">{x:.6g}</text>' for x in _ticks(x_low, x_high)]
-    for y in _ticks(y_low, y_high):
-        parts.append(f'<path class="grid" d="M{_LEFT} {py(y)}H{_RIGHT}"/>')
-        parts.append(f'<text class="y" x="{_LEFT - 6}" y="{py(y) + 4}">{y:.5g}</text>')
-    if x_limit:
-        parts.append(f'<path class="limit" d="M{px(x_limit)} {_TOP}V{_BOTTOM}"/>')
-    if y_limit:
-        parts.append(f'<path class="limit" d="M{_LEFT} {py(y_limit)}H{_RIGHT}"/>')
-    parts.append(f'<polyline points="{" ".join(f"{px(x)},{py(y)}" for x, y in points)}"/>')
-    parts += [f'<circle cx="{px(x)}" cy="{py(y)}" r="2.5"/>' for x, y in points if len(points) <= 40]
-    if marked:
-        parts.append(f'<circle class="marked" cx="{px(marked[0])}" cy="{py(marked[1])}" r="7"/>')
-    svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
-    return f"<figure><figcaption>{escape(title)}</figcaption>{svg}</figure>"
+    """Average a long curve over runs of equal length, which bounds the page's size."""
+    run_length = math.ceil(len(points) / _MAX_POINTS)
+    runs = [points[start : start + run_length] for start in range(0, len(points), run_length)]
+    return [Point(fmean(point.x for point in run), fmean(point.y for point in run)) for run in runs]

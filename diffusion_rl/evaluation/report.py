@@ -1,175 +1,164 @@
-"""report.html: one page, with no script and no network, made from the run folder alone."""
+"""Writing report.html. It is one page, with no script and no network, made from the run folder alone."""
 
 import base64
 import json
-from html import escape
+import logging
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import jinja2
 from PIL import Image
 
-from diffusion_rl.config.parsing import read_json
 from diffusion_rl.errors import InputError
-from diffusion_rl.evaluation.charts import chart
+from diffusion_rl.evaluation.charts import Chart, Point
+from diffusion_rl.evaluation.history import History, Row, Summary, summarize_history
 from diffusion_rl.io.files import atomic
 from diffusion_rl.io.images import encode
 from diffusion_rl.io.run_folder import RunFolder
-from diffusion_rl.models.export import MANIFEST
 
-Row = dict[str, Any]
+log = logging.getLogger(__name__)
 
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2330; background: #fff; max-width: 1180px; margin: 2em auto;
-  padding: 0 1em; overflow-wrap: anywhere }
-h2 { margin-top: 1.8em } h3 { margin: 1.6em 0 .5em }
-p.summary, p.alarm { padding: .6em 1em; margin: .5em 0; background: #eef3fb; border-left: 4px solid #2563c9 }
-p.alarm { background: #fdeeee; border-color: #c92525; font-weight: 600 }
-.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(320px, 1fr)); gap: 1em }
-figure { margin: 0 0 .6em } figcaption { font-weight: 600; font-size: 14px } img { max-width: 100% }
-svg text { font-size: 11px; fill: #566070; text-anchor: middle } svg text.y { text-anchor: end }
-polyline { fill: none; stroke: #2563c9; stroke-width: 1.6 } circle { fill: #2563c9 }
-.grid { stroke: #e4e8ee } .limit { stroke: #c92525; stroke-dasharray: 5 4 }
-.marked { fill: none; stroke: #15803d; stroke-width: 2.5 }
-.scroll { overflow-x: auto } table { border-collapse: collapse; font-size: 13px; white-space: nowrap }
-td, th { padding: .2em .7em; text-align: right; border-bottom: 1px solid #e4e8ee }
-pre { background: #f5f6f8; padding: 1em; white-space: pre-wrap } small { color: #566070 }
-"""
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-_COLLAPSED_DIVERSITY = 0.5
-_PICTURE_WIDTH = 2048
+_LEADING_METRICS = ("eval/drift", "eval/diversity", "eval/reward", "reward/mean", "validation/loss", "loss")
+_COUNTERS = ("step", "seconds", "epoch")
+_UNCHARTED_ENDINGS = ("std", "stderr", "gain")
+_MAX_PICTURE_WIDTH = 2048
+_MAX_PNG_WIDTH = 1200  # wider pictures are stored as JPEG
+
+
+class _Picture(NamedTuple):
+    title: str
+    data_url: str
+
+
+@dataclass(frozen=True)
+class _Section:
+    """What the template shows of one run or stage."""
+
+    name: str
+    last_row: Row | None
+    summary: Summary
+    pictures: list[_Picture]
+    charts: list[Chart]
+    has_drift_chart: bool
+    evaluations: list[Row]
+    evaluation_columns: list[str]
+    notes: dict[str, Any]
+    config: str
 
 
 def write_report(folder: RunFolder) -> Path:
     if not folder.config.is_file():
         raise InputError(f"{folder.path} is not a run folder: it has no config.json")
-    name, stages = escape(folder.path.resolve().name), [stage for stage in folder.stages() if stage.config.is_file()]
-    body = (
-        "".join(f"<h2>Stage {escape(x.path.name)}</h2>{_run(x)}" for x in stages) if folder.stages() else _run(folder)
-    )
-    page = (
-        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        f"<title>{name}</title><style>{_STYLE}</style><h1>{name}</h1>{body}</html>"
-    )
+    stages = folder.stages()
+    sections = [_section(run) for run in stages or [folder] if run.config.is_file()]
+    page = _template().render(name=folder.path.resolve().name, sections=sections, has_stages=bool(stages))
     with atomic(folder.report, durable=False) as partial:
         partial.write_text(page, encoding="utf-8", errors="replace")
     return folder.report
 
 
-def _exported_step(folder: RunFolder) -> int | None:
-    return read_json(folder.export / MANIFEST)["step"] if (folder.export / MANIFEST).exists() else None
+def summarize(folder: RunFolder) -> Summary:
+    """Say what the exported model, or else the latest one, gained and cost, and warn of collapse."""
+    return summarize_history(History(folder))
 
 
-def _drift_limit(folder: RunFolder) -> float | None:
-    return (read_json(folder.config).get("evaluate") or {}).get("max_drift")
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("report.html.jinja")
 
 
-def summarize(folder: RunFolder) -> tuple[list[str], list[str]]:
-    """Sentences on what the exported model (or else the latest) gained and cost, and warnings of collapse."""
-    rows, step, limit = folder.read_metrics(), _exported_step(folder), _drift_limit(folder)
-    facts, alarms = [], []
-
-    def ends(name: str) -> tuple[Row, Row] | None:
-        having = [row for row in rows if row.get(name) is not None and (step is None or row["step"] <= step)]
-        return (having[0], having[-1]) if having else None
-
-    if pair := ends("eval/reward"):
-        before, after = pair
-        facts.append(
-            f"Reward on held-out seeds: {before['eval/reward']:.4f} before, {after['eval/reward']:.4f} after step "
-            f"{after['step']} (gain {after['eval/reward_gain']:+.4f}, "
-            f"standard error {after['eval/reward_gain_stderr']:.4f})."
-        )
-    if pair := ends("eval/drift"):
-        facts.append(
-            f"Drift from the starting model at step {pair[1]['step']}: KID {pair[1]['eval/drift']:.4g}, "
-            f"with {pair[1]['eval/diversity']:.0%} of its diversity."
-        )
-    trends = {"validation/loss": "Validation loss"} | ({} if pair else {"eval/fid": "FID", "eval/kid_mean": "KID"})
-    for name, label in (trends | ({} if ends("eval/reward") else {"reward/mean": "Reward in rollouts"})).items():
-        if pair := ends(name):
-            facts.append(f"{label}: {pair[0][name]:.4g} at first, {pair[1][name]:.4g} at step {pair[1]['step']}.")
-    drifts = [row for row in rows if row.get("eval/drift") is not None]
-    if drifts and drifts[-1]["eval/diversity"] < _COLLAPSED_DIVERSITY:
-        alarms.append(
-            f"The images are collapsing: at step {drifts[-1]['step']} only {drifts[-1]['eval/diversity']:.0%} of the "
-            "starting model's diversity is left."
-        )
-    if over := next((row for row in drifts if limit and row["eval/drift"] > limit), None):
-        kept = "" if step is None else f" The export is the model of step {step}."
-        alarms.append(f"The drift passed its limit of {limit:g} at step {over['step']}.{kept}")
-    return facts, alarms
+def _section(folder: RunFolder) -> _Section:
+    history = History(folder)
+    evaluations = [row for row in history.rows if any(name.startswith("eval/") for name in row)]
+    drift_charts = _drift_charts(history)
+    return _Section(
+        name=folder.path.name,
+        last_row=history.rows[-1] if history.rows else None,
+        summary=summarize_history(history),
+        pictures=_pictures(folder.previews(), history.exported_step),
+        charts=drift_charts + _metric_charts(history),
+        has_drift_chart=bool(drift_charts),
+        evaluations=evaluations,
+        evaluation_columns=_metric_names(evaluations),
+        notes=folder.read_notes(),
+        config=json.dumps(history.config, indent=2, ensure_ascii=False),
+    )
 
 
-def _run(folder: RunFolder) -> str:
-    rows, (facts, alarms) = folder.read_metrics(), summarize(folder)
-    parts = [f"<p>{rows[-1]['step']} updates in {rows[-1]['seconds']:.0f} s of training.</p>"] if rows else []
-    parts += [f'<p class="alarm">{escape(text)}</p>' for text in alarms]
-    parts += [f'<p class="summary">{escape(text)}</p>' for text in facts]
-    sections = {
-        "The same seeds, before and after": _pictures(folder),
-        "Curves": _curves(rows, _drift_limit(folder), _exported_step(folder)),
-        "Evaluation": _table(folder, [row for row in rows if any(name.startswith("eval/") for name in row)]),
-        "Config": f"<pre>{escape(json.dumps(read_json(folder.config), indent=2, ensure_ascii=False))}</pre>",
-    }
-    return "".join([*parts, *(f"<h3>{title}</h3>{html}" for title, html in sections.items() if html)])
+def _metric_names(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row))
 
 
-def _pictures(folder: RunFolder) -> str:
-    previews, exported, figures = folder.previews(), _exported_step(folder), []
+def _pictures(previews: dict[int, Path], exported_step: int | None) -> list[_Picture]:
+    """Choose the first, middle and last previews, and that of the exported step. Damaged ones are left out."""
+    if not previews:
+        return []
     steps = sorted(previews)
-    for step in sorted({*steps[:1], *steps[len(steps) // 2 :][:1], *steps[-1:], *(x for x in steps if x == exported)}):
-        with Image.open(previews[step]) as image:
-            image.thumbnail((_PICTURE_WIDTH, 4 * _PICTURE_WIDTH))
-            kind = "PNG" if image.width < 1200 else "JPEG"
-            source = f"data:image/{kind.lower()};base64,{base64.b64encode(encode(image, kind, quality=90)).decode()}"
-        title = f"Step {step}{' (exported)' * (step == exported)}"
-        figures.append(f'<figure><figcaption>{title}</figcaption><img alt="{title}" src="{source}"></figure>')
-    notes = folder.read_notes()
-    if figures and notes.get("preview_has_real_images"):
-        figures.append("<p><small>Each row of real images stands above the row drawn from their inputs.</small></p>")
-    if figures and any(prompts := notes.get("preview_prompts", [])):
-        figures.append(f"<p><small>Prompts, in order: {escape(' | '.join(prompts))}</small></p>")
-    return "".join(figures)
+    chosen = {steps[0], steps[len(steps) // 2], steps[-1]}
+    if exported_step in previews:
+        chosen.add(exported_step)
+
+    pictures = []
+    for step in sorted(chosen):
+        title = f"Step {step} (exported)" if step == exported_step else f"Step {step}"
+        try:
+            pictures.append(_Picture(title, _data_url(previews[step])))
+        except (OSError, SyntaxError, ValueError):  # Pillow raises all three on a damaged PNG
+            log.warning("%s is damaged, so the report leaves it out", previews[step])
+            others = {other: path for other, path in previews.items() if other != step}
+            return _pictures(others, exported_step)
+    return pictures
 
 
-def _curves(rows: list[Row], limit: float | None, exported: int | None) -> str:
-    def points(x: str, y: str, step: int | None = None) -> list[tuple[float, float]]:
-        chosen = (row for row in rows if step in (None, row["step"]))
-        return [(row[x], row[y]) for row in chosen if row.get(x) is not None and row.get(y) is not None]
+def _data_url(path: Path) -> str:
+    with Image.open(path) as image:
+        image.thumbnail((_MAX_PICTURE_WIDTH, 4 * _MAX_PICTURE_WIDTH))
+        kind = "png" if image.width < _MAX_PNG_WIDTH else "jpeg"
+        content = encode(image, kind, quality=90)
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
-    def at_export(x: str, y: str) -> tuple[float, float] | None:
-        return next(iter(points(x, y, exported)), None) if exported is not None and y.startswith("eval/") else None
 
+def _drift_charts(history: History) -> list[Chart]:
+    """Chart the held-out reward against the drift, if both were measured."""
+    points = _points(history.rows, "eval/drift", "eval/reward")
+    if not points:
+        return []
+    marked = _exported_point(history, "eval/drift", "eval/reward")
+    x_label = "drift (KID from the start)"
+    return [Chart("Held-out reward against drift", points, x_label, x_limit=history.drift_limit, marked=marked)]
+
+
+def _metric_charts(history: History) -> list[Chart]:
+    """Chart each metric against the step. A curve that repeats another, as a lone reward's does, is left out."""
     charts = []
-    if trade := points("eval/drift", "eval/reward"):
-        marked = at_export("eval/drift", "eval/reward")
-        charts.append(chart("Held-out reward against drift", trade, "drift (KID from the start)", limit, marked=marked))
-    names = dict.fromkeys(name for row in rows for name in row if not name.endswith(("std", "stderr", "gain")))
-    first = ["eval/drift", "eval/diversity", "eval/reward", "reward/mean", "validation/loss", "loss"]
-    drawn: list[list[tuple[float, float]]] = []
-    for name in dict.fromkeys([*first, *names]):
-        if name not in ("step", "seconds", "epoch") and (curve := points("step", name)) and curve not in drawn:
-            drawn.append(curve)
-            y_limit = limit if name == "eval/drift" else None
-            charts.append(chart(name, curve, y_limit=y_limit, marked=at_export("step", name)))
-    legend = "<p><small>A green ring marks the exported model, and a red line the drift limit.</small></p>" * bool(
-        trade
-    )
-    return f'{legend}<div class="charts">{"".join(charts)}</div>' if charts else ""
+    drawn = []
+    for name in dict.fromkeys([*_LEADING_METRICS, *_metric_names(history.rows)]):
+        if name in _COUNTERS or name.endswith(_UNCHARTED_ENDINGS):
+            continue
+        points = _points(history.rows, "step", name)
+        if not points or points in drawn:
+            continue
+        drawn.append(points)
+        limit = history.drift_limit if name == "eval/drift" else None
+        marked = _exported_point(history, "step", name) if name.startswith("eval/") else None
+        charts.append(Chart(name, points, y_limit=limit, marked=marked))
+    return charts
 
 
-def _table(folder: RunFolder, rows: list[Row]) -> str:
-    if not rows:
-        return ""
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    head = "".join(f"<th>{escape(name.removeprefix('eval/'))}</th>" for name in names)
-    cells = (
-        ("" if row.get(name) is None else f"{row[name]:.{9 if name == 'step' else 4}g}" for name in names)
-        for row in rows
-    )
-    body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in cells)
-    method = "; ".join(
-        f"{name.replace('_', ' ')}: {x}" for name, x in folder.read_notes().get("evaluation", {}).items()
-    )
-    return f'<div class="scroll"><table><tr>{head}</tr>{body}</table></div><p><small>{escape(method)}</small></p>'
+def _points(rows: list[Row], x: str, y: str) -> list[Point]:
+    return [Point(row[x], row[y]) for row in rows if row.get(x) is not None and row.get(y) is not None]
+
+
+def _exported_point(history: History, x: str, y: str) -> Point | None:
+    rows = [row for row in history.rows if row["step"] == history.exported_step]
+    points = _points(rows, x, y)
+    return points[0] if points else None

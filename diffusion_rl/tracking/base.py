@@ -1,4 +1,4 @@
-"""The tracker interface. The base class shows nothing, which suits all processes but the first."""
+"""The tracker interface."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,20 +7,22 @@ from PIL.Image import Image
 
 
 class Tracker:
+    """Shows a run's progress. This base class shows nothing, which suits every process but the main one."""
+
     run_id: str | None = None
-    """Saved in checkpoints, so that a resumed run continues the same history."""
+    """It is saved in checkpoints, so that a resumed run continues the same history."""
 
     def start(self, step: int, total: int, run_id: str | None) -> None:
-        pass
+        """Begin at `step` of `total` updates. A resumed run passes the `run_id` that it saved."""
 
     def log(self, step: int, metrics: Mapping[str, float], histograms: Mapping[str, list[float]]) -> None:
-        pass
+        """Record the metrics of an update or an evaluation."""
 
     def log_images(self, step: int, images: list[Image], captions: list[str]) -> None:
-        pass
+        """Record preview images."""
 
     def log_checkpoint(self, step: int, files: Mapping[str, Path]) -> None:
-        pass
+        """Record a checkpoint's files, which are given by their names in the run folder."""
 
-    def close(self) -> None:
-        pass
+    def close(self, failed: bool = False) -> None:
+        """End the run, and say whether it failed."""

@@ -1,16 +1,24 @@
-"""The package's log messages on stderr."""
+"""Showing the package's log messages on stderr."""
 
 import logging
 import sys
-from contextlib import suppress
+
+from rich.console import Console
+from rich.highlighter import NullHighlighter
+from rich.logging import RichHandler
+
+terminal = Console(stderr=True)
+"""Messages and the progress bar share this console, so that messages scroll above the bar."""
 
 
-class _Handler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        # sys.stderr is looked up each time, because a progress bar replaces it.
-        with suppress(OSError):  # a closed pipe must not end a run
-            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        message = super().format(record)
+        return f"warning: {message}" if record.levelno >= logging.WARNING else message
+
+
+def on_terminal() -> bool:
+    return sys.stderr.isatty()
 
 
 def show_messages(is_main: bool) -> None:
@@ -18,5 +26,21 @@ def show_messages(is_main: bool) -> None:
     logger = logging.getLogger("diffusion_rl")
     logger.setLevel(logging.INFO if is_main else logging.WARNING)
     if not logger.hasHandlers():
-        logger.addHandler(_Handler())
+        handler = _handler()
+        handler.setFormatter(_Formatter())
+        logger.addHandler(handler)
         logger.propagate = False
+
+
+def _handler() -> logging.Handler:
+    if not on_terminal():
+        return logging.StreamHandler()  # rich would wrap the lines of a log file
+    return RichHandler(
+        console=terminal,
+        show_time=False,
+        show_level=False,
+        show_path=False,
+        markup=False,
+        highlighter=NullHighlighter(),
+        keywords=[],
+    )

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,17 +21,21 @@ log = logging.getLogger(__name__)
 
 
 def _without_key(error: Exception) -> str:
-    return re.sub(re.escape(os.environ.get("WANDB_API_KEY", "").strip()) or "$^", "***", str(error))
+    key = os.environ.get("WANDB_API_KEY", "").strip()
+    return str(error).replace(key, "***") if key else str(error)
 
 
 class WandbTracker(Tracker):
     def __init__(self, settings: WandbConfig, config: Stage, console: Tracker) -> None:
-        self.settings, self.config, self.console = settings, config, console
+        self.settings = settings
+        self.config = config
+        self.console = console
         self.run: Any = None
         self._failed: set[str] = set()
 
     @contextmanager
     def _trying(self, action: str) -> Iterator[None]:
+        """Warn the first time that `action` fails, and go on."""
         try:
             yield
         except Exception as error:
@@ -40,15 +43,22 @@ class WandbTracker(Tracker):
                 self._failed.add(action)
                 log.warning("wandb could not %s; training goes on: %s", action, _without_key(error))
 
+    def _run_name(self) -> str:
+        if not self.settings.name:
+            return Path(self.config.output_dir).name
+        if self.config.name:
+            return f"{self.settings.name}/{self.config.name}"
+        return self.settings.name
+
     def start(self, step: int, total: int, run_id: str | None) -> None:
-        self.run_id, settings = run_id or secrets.token_hex(6), self.settings
+        self.run_id = run_id or secrets.token_hex(6)
+        settings = self.settings
         offline = settings.offline or os.environ.get("WANDB_MODE") == "offline"
-        name = "/".join(filter(None, [settings.name, self.config.name])) if settings.name else None
         with self._trying("start"):
             self.run = wandb.init(
                 project=settings.project,
                 entity=settings.entity,
-                name=name or Path(self.config.output_dir).name,
+                name=self._run_name(),
                 id=self.run_id,
                 resume=None if offline else "allow",
                 mode="offline" if offline else None,
@@ -56,7 +66,7 @@ class WandbTracker(Tracker):
                 settings=wandb.Settings(console="off", login_timeout=30),
             )
             self.run.config.update(as_json(self.config) | settings.extra, allow_val_change=True)
-            # An axis of our own: wandb drops what is logged to an earlier step, as after a resume.
+            # The step is a metric of our own, because wandb drops what a resumed run logs to an earlier step.
             self.run.define_metric("*", step_metric="step")
         self.console.start(step, total, run_id)
 
@@ -64,13 +74,14 @@ class WandbTracker(Tracker):
         self.console.log(step, metrics, histograms)
         if self.run:
             with self._trying("log"):
-                self.run.log({"step": step, **metrics, **{k: wandb.Histogram(v) for k, v in histograms.items()}})
+                charts = {name: wandb.Histogram(values) for name, values in histograms.items()}
+                self.run.log({"step": step, **metrics, **charts})
 
     def log_images(self, step: int, images: list[Image], captions: list[str]) -> None:
         if self.run:
             with self._trying("log images"):
-                shown = [wandb.Image(image, caption=text) for image, text in zip(images, captions, strict=True)]
-                self.run.log({"step": step, "samples": shown})
+                samples = [wandb.Image(image, caption=text) for image, text in zip(images, captions, strict=True)]
+                self.run.log({"step": step, "samples": samples})
 
     def log_checkpoint(self, step: int, files: Mapping[str, Path]) -> None:
         if self.run and self.settings.upload_checkpoints:
@@ -80,11 +91,11 @@ class WandbTracker(Tracker):
                     artifact.add_file(str(path), name)
                 self.run.log_artifact(artifact)
 
-    def close(self) -> None:
-        self.console.close()
+    def close(self, failed: bool = False) -> None:
+        self.console.close(failed)
         if self.run:
             with self._trying("finish"):
-                self.run.finish()
+                self.run.finish(exit_code=1 if failed else 0)
 
 
 def download_run(path: str, folder: Path) -> Path:
