@@ -182,6 +182,15 @@ def test_a_shard_that_ends_early_is_named_and_counted(damage, message, caplog):
         take(stream(section, max_broken=0), 10)
 
 
+def test_a_missing_end_marker_does_not_change_the_order():
+    section = write_shards([5, 5])
+    order = take(stream(section), 30)
+    with tarfile.open("shards/00000.tar") as archive:
+        archive.getmembers()
+        os.truncate("shards/00000.tar", archive.offset)
+    assert take(stream(section), 30) == order
+
+
 @pytest.mark.parametrize("pack", [gzip.compress, lambda whole: whole.ljust(2**20, b"\0")], ids=["gzip", "tar -b 2048"])
 def test_compression_and_large_records_are_no_damage(pack):
     section = write_shards([3])

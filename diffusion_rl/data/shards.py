@@ -12,7 +12,7 @@ from braceexpand import braceexpand
 
 from diffusion_rl import limits
 from diffusion_rl.data.examples import Example
-from diffusion_rl.data.tars import READ_ERRORS, Sample, read_samples
+from diffusion_rl.data.tars import READ_ERRORS, BadEndError, Sample, read_samples
 from diffusion_rl.data.transfer import is_local, is_pipe, redacted, why_missing
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.http import without_secrets
@@ -66,7 +66,9 @@ class Shards:
                 self._refuse_if_too_many(self.total)
                 yield Sample(Example(name, error=f"{name}, which is missing: {reason}"))
             else:
-                yield Sample(Example(name, error=f"the rest of {name}, which is damaged: {reason}"))
+                damage = Example(name, error=f"the rest of {name}, which is damaged: {reason}")
+                # A bad end interrupts no member, so it leaves the order of the samples as it is.
+                yield Sample(damage, takes_a_place=not isinstance(error, BadEndError))
 
     def _refuse_if_too_many(self, checked: int) -> None:
         if len(self.missing) == checked or len(self.missing) > self.max_missing * checked:

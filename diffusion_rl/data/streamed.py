@@ -27,6 +27,29 @@ SHARDS_A_BLOCK = 4
 _LEAST_SAMPLES_FOR_A_SHARE = 1000  # so that a few bad samples at the start do not end a run
 
 
+class _Tally:
+    """Counts the good and the broken samples of one pass over a stream, whose length is not known."""
+
+    def __init__(self, source: str, max_broken: float) -> None:
+        max_share = min(max_broken, 0.999)  # an endless stream of nothing but errors must stop
+        self.broken = BrokenSamples(source, max_share)
+        self.good = 0
+
+    def add_error(self, error: str) -> None:
+        seen = self.good + self.broken.count + 1
+        self.broken.add(error, max(seen, _LEAST_SAMPLES_FOR_A_SHARE))
+
+    def usable(self, examples: Iterable[Example]) -> Iterator[Example]:
+        for example in examples:
+            if example.error:
+                self.add_error(example.error)
+            else:
+                self.good += 1
+                yield example
+        if not self.good:
+            raise InputError(f"{self.broken.source}: no usable sample; each needs an image member, such as KEY.jpg")
+
+
 class StreamedData(ImageData):
     """Each process cycles through its own shards, so processes see disjoint samples and take equal steps.
 
@@ -68,7 +91,8 @@ class StreamedData(ImageData):
 
     def batches(self, step: int, batch_size: int, skip: Container[Any] = ()) -> Iterator[list[Example]]:
         loader = ExampleLoader(self.config.preprocessing, self.size, (self.seed, self.processes.rank))
-        examples = self._usable(loader.stream(self._endless(self.position), self.config.workers))
+        tally = _Tally(self.source, self.config.max_broken)
+        examples = tally.usable(loader.stream(self._endless(self.position, tally), self.config.workers))
         own_batch_size = len(self.processes.shard(range(batch_size)))
         while True:
             batch = list(islice(examples, own_batch_size))
@@ -80,8 +104,9 @@ class StreamedData(ImageData):
         urls = first_filled(self.parts, splits)
         if not urls:
             return iter(())
-        records = chain.from_iterable(self._records(url) for url in urls)
-        return self._usable(ExampleLoader(self.config.preprocessing, self.size).stream(records))
+        tally = _Tally(self.source, self.config.max_broken)
+        records = chain.from_iterable(self._records(url, tally) for url in urls)
+        return tally.usable(ExampleLoader(self.config.preprocessing, self.size).stream(records))
 
     def state_dict(self) -> dict[str, Any]:
         return {"positions": self.processes.gather_objects(list(self.position))}
@@ -94,13 +119,13 @@ class StreamedData(ImageData):
             self.position = Position(max(position.block for position in positions) + 1, 0)
             log.warning("the shards were being read by %d processes, so their order will not be exact", len(positions))
 
-    def _endless(self, start: Position) -> Iterator[Example]:
+    def _endless(self, start: Position, tally: _Tally) -> Iterator[Example]:
         """Yield this process's examples from `start` on, each with its position."""
         empty_blocks = 0
         for block in count(start.block):
             empty_blocks += 1
             already_seen = start.offset if block == start.block else 0
-            for offset, example in islice(enumerate(self._block(block)), already_seen, None):
+            for offset, example in islice(enumerate(self._block(block, tally)), already_seen, None):
                 empty_blocks = 0
                 yield replace(example, position=Position(block, offset))
             if empty_blocks > len(self.parts["train"]) + 1:
@@ -111,9 +136,9 @@ class StreamedData(ImageData):
         """With fewer shards than processes, all of them read every shard and take its samples in turn."""
         return len(self.parts["train"]) < self.processes.count
 
-    def _block(self, block: int) -> Iterator[Example]:
+    def _block(self, block: int, tally: _Tally) -> Iterator[Example]:
         rank = self.processes.rank
-        streams = [self._records(url) for url in self._block_shards(block)]
+        streams = [self._records(url, tally) for url in self._block_shards(block)]
         if self._shares_shards:
             streams = [islice(stream, rank, None, self.processes.count) for stream in streams]
         if not self.config.shuffle:
@@ -138,10 +163,13 @@ class StreamedData(ImageData):
         first = block_in_lap * SHARDS_A_BLOCK
         return urls[first : first + SHARDS_A_BLOCK]
 
-    def _records(self, url: str) -> Iterator[Example]:
+    def _records(self, url: str, tally: _Tally) -> Iterator[Example]:
         read_captions = self.needs_captions != "ignored" and self.config.caption is None
         for sample in self.shards.read(url, read_captions):
-            yield self._with_conditions(sample, url)
+            if sample.takes_a_place:
+                yield self._with_conditions(sample, url)
+            elif sample.example.error:
+                tally.add_error(sample.example.error)
 
     def _with_conditions(self, sample: Sample, url: str) -> Example:
         """Give the example its caption and embedding, or an error if it lacks one that is needed."""
@@ -158,18 +186,6 @@ class StreamedData(ImageData):
             return replace(example, embedding=self.embeddings.find(url, sample.key, sample.npy))
         except MissingEmbeddingError as error:
             return Example(example.name, error=str(error))
-
-    def _usable(self, examples: Iterable[Example]) -> Iterator[Example]:
-        max_share = min(self.config.max_broken, 0.999)  # an endless stream of nothing but errors must stop
-        broken = BrokenSamples(self.source, max_share)
-        seen = 0
-        for seen, example in enumerate(examples, start=1):
-            if example.error:
-                broken.add(example.error, max(seen, _LEAST_SAMPLES_FOR_A_SHARE))
-            else:
-                yield example
-        if broken.count == seen:
-            raise InputError(f"{self.source}: no usable sample; each needs an image member, such as KEY.jpg")
 
 
 def _shuffled(examples: Iterable[Example], buffer_size: int, seed: int) -> Iterator[Example]:

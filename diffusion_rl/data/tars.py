@@ -31,9 +31,10 @@ class Sample(NamedTuple):
     example: Example
     key: str = ""
     npy: bytes | None = None
+    takes_a_place: bool = True  # in the training order
 
 
-class _BadEndError(tarfile.ReadError):
+class BadEndError(tarfile.ReadError):
     """Every member was read, but the tar does not end as a whole one does."""
 
 
@@ -101,7 +102,7 @@ def _members(url: str) -> Iterator[Member]:
             return
         except READ_ERRORS as error:
             if is_local(url) or isinstance(error, FileNotFoundError) or last_failure == delivered:
-                if isinstance(error, _BadEndError):
+                if isinstance(error, BadEndError):
                     yield {}  # webdataset's sign that the last sample is complete
                 raise
             last_failure = delivered
@@ -128,15 +129,15 @@ def _check_end(archive: tarfile.TarFile) -> None:
     size = archive.fileobj.tell()
     trailing_bytes = size - archive.offset
     if trailing_bytes < tarfile.BLOCKSIZE:
-        raise _BadEndError("it is cut short")
+        raise BadEndError("it is cut short")
     if rest.strip(b"\0"):
-        raise _BadEndError("a header is unreadable, or data follows the end marker")
+        raise BadEndError("a header is unreadable, or data follows the end marker")
 
     # Writers pad with zeros to a whole record, which is 10 KiB or a power of two.
     largest_power_of_two = min(size & -size, _LARGEST_RECORD_BYTES)
     record_bytes = max(tarfile.RECORDSIZE, largest_power_of_two)
     if trailing_bytes >= _END_MARKER_BYTES + record_bytes:
-        raise _BadEndError("its tail is zeros, as in an unfinished download")
+        raise BadEndError("its tail is zeros, as in an unfinished download")
 
 
 def _is_visible_file(member: tarfile.TarInfo) -> bool:
