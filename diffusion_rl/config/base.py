@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field, StringConstraints
+from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field, StringConstraints, model_validator
 
 from diffusion_rl import limits
+from diffusion_rl.config.parsing import whole_numbers
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.text import clean_line
 
@@ -32,6 +33,14 @@ class Section(BaseModel):
 
     all_resumable: ClassVar[bool] = False
     """Whether its keys may change when a run is resumed, unless they say otherwise."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_whole_floats(cls, raw: Any) -> Any:
+        """Let `1e5` count steps. Float keys turn the integer back, and free-form dicts are not touched."""
+        if not isinstance(raw, dict):
+            return raw
+        return {name: whole_numbers(value) if name in cls.model_fields else value for name, value in raw.items()}
 
     def at_most_one(self, *names: str) -> None:
         given = [name for name in names if getattr(self, name) is not None]

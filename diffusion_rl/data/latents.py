@@ -19,6 +19,7 @@ from diffusion_rl.models.inputs import Inputs, concatenate
 from diffusion_rl.models.model import DiffusionModel
 
 _MEMORY_BYTES = 4 * 2**30
+_FORMAT = 2  # part of every key, so that entries with another meaning are not read
 
 
 class LatentCache:
@@ -32,7 +33,7 @@ class LatentCache:
         self._memory: dict[str, dict[str, Tensor]] = {}
         self._folder = None
         if folder:
-            identity = f"{settings} {model.default_size} {model.dtype} {model.device.type} {model.codec.fingerprint()}"
+            identity = f"{_FORMAT} {settings} {model.default_size} {model.dtype} {model.device.type} {model.codec.fingerprint()}"
             self._folder = Path(folder, hashlib.sha256(identity.encode()).hexdigest()[:16])
 
     def __contains__(self, digest: object) -> bool:

@@ -46,7 +46,7 @@ def _open(
     if isinstance(config, ShapesConfig):
         return ListedData(draw_shapes(config, seed), config, size, seed, processes)
     assert isinstance(config, FolderConfig)
-    data = ListedData(scan_folder(config, captions != "ignored"), config, size, seed, processes)
+    data = ListedData(scan_folder(config, captions != "ignored", processes), config, size, seed, processes)
     if captions == "required" and config.caption is None and not any(data.captions or []):
         raise InputError(
             f"{config.path}: no image has a caption; looked for NAME.txt beside each, metadata.jsonl and "

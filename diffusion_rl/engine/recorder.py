@@ -34,8 +34,10 @@ class Recorder:
         progress.tracker_id = self.tracker.run_id
         try:
             yield
-        finally:
-            self.tracker.close()
+        except BaseException:
+            self.tracker.close(failed=True)
+            raise
+        self.tracker.close()
 
     def log(
         self, progress: Progress, metrics: Mapping[str, float], histograms: Mapping[str, list[float]] | None = None

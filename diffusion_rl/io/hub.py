@@ -50,7 +50,7 @@ class Repository:
 
     def json(self, *files: str) -> dict[str, Any]:
         """The contents of the first of these JSON files that it has."""
-        return read_json(self.find(*files).local_path)
+        return read_json(self.find(*files).local_path, finite=False)
 
     def find(self, *files: str) -> FoundFile:
         """The first of `files` that it has."""
