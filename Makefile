@@ -15,7 +15,7 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(READY)
-	$(BIN)/python train.py --config configs/demo.json --overwrite
+	$(BIN)/python train.py --config configs/demo_sentence.json --overwrite
 
 demo-stages: $(READY)
 	$(BIN)/python train.py --config configs/pipeline_small.json --overwrite

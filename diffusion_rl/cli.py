@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -14,6 +15,9 @@ from diffusion_rl.config.loading import load_config
 from diffusion_rl.config.parsing import apply_override, parse_json
 from diffusion_rl.config.plan import describe_plan
 from diffusion_rl.errors import InputError, RunError
+from diffusion_rl.redaction import redact
+
+_RUN_SECTIONS = ("model.", "data.", "trainer.", "evaluate.rewards.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -26,6 +30,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
+        return 1
+    except Exception:
+        print(redact(traceback.format_exc()), end="", file=sys.stderr)
         return 1
     return 0
 
@@ -60,7 +67,8 @@ def _evaluate(args: argparse.Namespace) -> None:
 
         if args.run:
             keep_freed_memory()
-            result = evaluate_run(args.run, options, args.allow_pipe)
+            overrides = [assignment for assignment in args.set if assignment.startswith(_RUN_SECTIONS)]
+            result = evaluate_run(args.run, options, overrides, args.allow_pipe)
         else:
             keep_freed_memory(2**17)  # or the features that pile up would pin the activations freed around them
             result = evaluate_sets(args.real, args.fake, options, args.seed or 0, args.save_stats, args.allow_pipe)
@@ -94,8 +102,12 @@ def _evaluation_options(args: argparse.Namespace) -> dict[str, Any]:
     if args.run:
         allowed += ("prompts", "sample.")
     for assignment in args.set:
+        if args.run and assignment.startswith(_RUN_SECTIONS):
+            continue
         if not assignment.startswith(allowed):
-            raise InputError(f"--set {assignment}: only the metrics' own keys apply, such as kid_subset_size")
+            raise InputError(
+                f"--set {assignment.partition('=')[0]}: only the metrics' own keys apply, such as kid_subset_size"
+            )
         apply_override(options, assignment)
     return options
 
@@ -144,6 +156,10 @@ def _report(args: argparse.Namespace) -> None:
     print(write_report(RunFolder(args.run)))
 
 
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not a positive whole number")
@@ -169,9 +185,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--allow-pipe", action="store_true", help="let pipe: URLs run their shell commands")
 
     add = command(_evaluate, "Compare two sets of images, or a run with its starting model.")
-    add("--real", metavar="SRC", help="a folder, shards, or saved statistics (.npz)")
-    add("--fake", metavar="SRC", help="likewise, for the generated images")
-    add("--run", type=Path, metavar="DIR", help="a run folder or checkpoint")
+    add("--real", type=os.path.expanduser, metavar="SRC", help="a folder, shards, or saved statistics (.npz)")
+    add("--fake", type=os.path.expanduser, metavar="SRC", help="likewise, for the generated images")
+    add("--run", type=_path, metavar="DIR", help="a run folder or checkpoint")
     add("--features", metavar="NAME", help="inception (the default), a file of its weights, or a vision model")
     add("--metrics", metavar="LIST", help="of fid, kid, is, lpips and rewards' names (default: fid,kid)")
     add("--reward", **many, metavar="NAME|JSON", help="score a reward too")
@@ -181,24 +197,24 @@ def _parser() -> argparse.ArgumentParser:
         "--set",
         **many,
         metavar="KEY=VALUE",
-        help="a metric's own key, such as kid_subset_size; with --run, also sample.steps",
+        help="a metric's own key, such as kid_subset_size; with --run, also sample.steps or data.urls",
     )
-    add("--save-stats", type=Path, metavar="FILE.npz", help="save the statistics of --real")
+    add("--save-stats", type=_path, metavar="FILE.npz", help="save the statistics of --real")
     add("--json", action="store_true", help="print one JSON object")
     add("--allow-pipe", action="store_true", help="let pipe: URLs run their shell commands")
 
     add = command(_sample, "Draw images from a run, a checkpoint or an export.")
-    add("source", type=Path)
+    add("source", type=_path)
     add("--prompt", **many, help="may be repeated")
-    add("--image", **many, type=Path, help="for a cascade: a picture to vary, or a .npy of embeddings")
+    add("--image", **many, type=_path, help="for a cascade: a picture to vary, or a .npy of embeddings")
     add("--encoder", metavar="NAME", help="the vision model that embeds --image, if the cascade names none")
     add("--count", type=_positive, help="images for each prompt or picture (default: 8 in all)")
     add("--seed", type=int, default=0)
-    add("--output", type=Path, default=Path("samples"), metavar="DIR", help="default: samples")
+    add("--output", type=_path, default=Path("samples"), metavar="DIR", help="default: samples")
     add("--set", **many, metavar="sample.KEY=VALUE", help="change a sampling setting")
 
     command(_validate, "Check configs, without opening what they name.")("files", nargs="+", metavar="FILE")
     command(_schema, "Print the config's JSON Schema.")
-    command(_convert, "Print a DALLE2-pytorch decoder config as ours.")("file", type=Path)
-    command(_report, "Rewrite a run's report.html.")("run", type=Path)
+    command(_convert, "Print a DALLE2-pytorch decoder config as ours.")("file", type=_path)
+    command(_report, "Rewrite a run's report.html.")("run", type=_path)
     return parser

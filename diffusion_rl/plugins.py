@@ -14,5 +14,5 @@ def find(reference: str) -> object:
         sys.path.append(os.getcwd())
     try:
         return getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError, SyntaxError) as error:
-        raise InputError(f"cannot import {reference}: {error}") from None
+    except Exception as error:  # importing runs the user's code
+        raise InputError(f"cannot import {reference}: {type(error).__name__}: {error}") from error

@@ -1,6 +1,8 @@
 """Rewards, and things that are not, which tests name by `tests.plugins:name`."""
 
 import os
+import signal
+import threading
 
 import torch
 
@@ -55,6 +57,9 @@ class Flaky:
             return scores
         if self.how == "crash":
             os._exit(3)
+        if self.how in ("signal", "hangup"):
+            os.kill(os.getpid(), signal.SIGTERM if self.how == "signal" else signal.SIGHUP)
+            threading.Event().wait()
         if self.how == "raise":
             raise ConnectionError("down")
         return scores * torch.nan if self.how == "nan" else scores[1:]
@@ -82,3 +87,17 @@ class Travelling:
 @reward(differentiable=True)
 class SmoothTravelling(Travelling):
     pass
+
+
+@reward
+class Unbuildable:
+    def __init__(self):
+        raise KeyError("no weights")
+
+
+@reward
+def talkative(images, prompts, **options):
+    """Fails, quoting all that it was given, once $TALK is set."""
+    if os.getenv("TALK"):
+        raise ConnectionError(f"refused {options} and {os.getenv('JUDGE_TOKEN')}")
+    return brightness(images, prompts)

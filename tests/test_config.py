@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from diffusion_rl import InputError, limits, load_config
@@ -167,10 +167,13 @@ KEYS = sorted({"stages", *(f"{a}.{b}" for a, x in as_json(parse(DDPO)).items() i
 
 @settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.sampled_from([*KEYS, *as_json(parse(DDPO))]), VALUES.map(json.dumps) | st.text())
+@example("train.epochs", "7")
 def test_any_override_is_refused_clearly_or_survives_saving(key, value):
     config = None
     with suppress(InputError):
         config = load_config(write_config(DDPO), [f"{key}={value}"])
+    if (key, value) == ("train.epochs", "7"):
+        assert config.train.epochs == 7
     assert config is None or as_json(parse(as_json(config))) == as_json(config)
 
 

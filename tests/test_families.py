@@ -84,6 +84,12 @@ def test_sd3_without_t5(make, built):
     assert_same_image(our_image(load_model(config), config.sample), stock_image(pipeline))
 
 
+def test_sd3_with_a_shorter_t5_sequence(make, built):
+    config = parse(make("sft", "sd3", model={"t5_tokens": 4}, sample=FOUR_STEPS))
+    stock = stock_image(stock_pipeline(built("sd3")), max_sequence_length=4)
+    assert_same_image(our_image(load_model(config), config.sample), stock)
+
+
 @pytest.mark.parametrize("family", ["new", "new_text", "new_flow", "cascade"])
 def test_new_models_sample_alike_from_the_run_and_the_export(make, pictures, family):
     run = train(make("sft", family, sample={"previews": 2}, train={"max_steps": 2, "ema": True}))

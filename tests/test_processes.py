@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -104,6 +105,32 @@ def test_one_failing_process_ends_the_run(make, how):
     raw = make("ddpo", "pixel", trainer={"rewards": [{"type": "tests.plugins:Flaky", "options": {"how": how}}]})
     result = launch(training("run", raw), FAIL_AT="3", FAIL_RANK="1")
     assert result.returncode != 0
-    assert (
-        ("reward Flaky failed" in result.stderr) == Path("run/checkpoints/step-00000002").exists() == (how == "raise")
-    )
+    assert ("reward Flaky failed" in result.stderr) == (how == "raise")
+    assert Path("run/checkpoints/step-00000002").exists()
+
+
+@pytest.mark.slow
+def test_a_killed_process_ends_the_other_without_a_launcher(make):
+    raw = make("ddpo", "pixel", trainer={"rewards": [{"type": "tests.plugins:Flaky", "options": {"how": "crash"}}]})
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = str(free.getsockname()[1])
+    shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2", "FAIL_AT": "3"}
+    shared |= {"FAIL_RANK": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command = [sys.executable, "-m", "diffusion_rl", *training("run", raw)]
+    survivor, killed = (subprocess.Popen(command, env=shared | {"RANK": x, "LOCAL_RANK": x}) for x in "01")
+    try:
+        assert killed.wait(200) == 3 and survivor.wait(60) == 1
+    finally:
+        survivor.kill()
+        killed.kill()
+    assert Path("run/checkpoints/step-00000002").exists()
+
+
+@pytest.mark.parametrize("how", ["signal", pytest.param("raise", marks=pytest.mark.slow)])
+def test_a_process_that_stops_in_mid_rollout_saves_with_the_other(make, how):
+    reward = {"type": "tests.plugins:Flaky", "options": {"how": how}}
+    raw = make("ddpo", "pixel", trainer={"rewards": [reward], "clip_range": 10}, train=SGD)
+    result = launch(training("run", raw), FAIL_AT="3", FAIL_RANK="1")
+    assert "Saved run/checkpoints/step-00000002" in result.stderr, result.stderr
+    assert_same(weights(train(raw, resume=True)), weights(train(raw, output_dir="alone")), 1e-5)

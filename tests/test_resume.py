@@ -228,7 +228,7 @@ def test_saving_and_rotation(make, options, steps):
 
 
 def test_the_best_checkpoint_survives_rotation(make):
-    options = {"max_steps": 6, "lr": 10, "save_every_steps": 1, "keep_checkpoints": 1, "export_best": True}
+    options = {"max_steps": 6, "lr": 0.3, "save_every_steps": 1, "keep_checkpoints": 1, "export_best": True}
     run = train(make("sft", "pixel", data={"splits": {"train": 0.7, "val": 0.3}}, unet={"lora": None}, train=options))
     assert Checkpoints(run / "checkpoints").steps() == [0, 6]
     exported = load_file(run / "export/unet/diffusion_pytorch_model.safetensors")

@@ -19,6 +19,7 @@ from diffusion_rl.config.base import (
     by_type,
     key,
 )
+from diffusion_rl.config.locations import Location
 
 Range = Annotated[list[Positive], Field(min_length=2, max_length=2)]
 Size = Count | Annotated[list[Count], Field(min_length=2, max_length=2)]
@@ -44,13 +45,13 @@ class PromptsConfig(DataSection):
 
     type: Literal["prompts"] = key(REQUIRED, "Prompts with no images.")
     prompts: Prompts | None = key(None, "The prompts.")
-    source: Name | None = key(
+    source: Location | None = key(
         None,
         "A file with one prompt a line, or `simple_animals`, `imagenet_animals`, `imagenet_dogs`, `imagenet_all` "
         "or `nouns_activities`.",
     )
-    nouns: Name | None = key(None, "File of nouns for `nouns_activities`. Default: the simple animals.")
-    activities: Name | None = key(None, "File of activities for `nouns_activities`. Default: the paper's three.")
+    nouns: Location | None = key(None, "File of nouns for `nouns_activities`. Default: the simple animals.")
+    activities: Location | None = key(None, "File of activities for `nouns_activities`. Default: the paper's three.")
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -137,15 +138,17 @@ class FolderConfig(ImagesConfig):
     """Image files."""
 
     type: Literal["folder"] = key(REQUIRED, "Images with .txt captions, a metadata.jsonl or a metadata.csv.")
-    path: Name = key(REQUIRED, "The folder; its subfolders are read too.")
+    path: Location = key(REQUIRED, "The folder; its subfolders are read too.")
     caption_column: Name | None = key(None, "Column of the metadata file. Default: `text`, `caption` or `prompt`.")
-    cache_dir: Name | None = key(None, "Keep latents here between runs. Default: in memory only.", resumable=True)
+    cache_dir: Location | None = key(None, "Keep latents here between runs. Default: in memory only.", resumable=True)
 
 
 class EmbeddingsConfig(Section):
     """Image embeddings that were computed beforehand."""
 
-    path: Name | None = key(None, "Folder or fsspec URL of PREFIX_SHARD.npy files. Default: .npy members of the tar.")
+    path: Location | None = key(
+        None, "Folder or fsspec URL of PREFIX_SHARD.npy files. Default: .npy members of the tar."
+    )
     index_width: Count = key(4, "The last so many digits of a sample's key are its row.")
 
 
@@ -153,7 +156,7 @@ class WebDatasetConfig(ImagesConfig):
     """Tar shards."""
 
     type: Literal["webdataset"] = key(REQUIRED, "WebDataset shards, as img2dataset writes them.")
-    urls: Name | Annotated[list[Name], Field(min_length=1)] = key(
+    urls: Location | Annotated[list[Location], Field(min_length=1)] = key(
         REQUIRED, "Paths or URLs, with brace patterns such as `{000..099}`; local paths may use `*`."
     )
     resample: bool = key(False, "Draw shards with replacement. Needs `epoch_samples`.")

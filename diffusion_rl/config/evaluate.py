@@ -4,7 +4,8 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from diffusion_rl.config.base import Count, Name, Positive, Prompts, Section, key
+from diffusion_rl.config.base import Count, Positive, Prompts, Section, key
+from diffusion_rl.config.locations import Location
 from diffusion_rl.config.rewards import RewardConfig
 from diffusion_rl.config.sample import EvaluationSampler
 
@@ -27,7 +28,9 @@ class EvaluateConfig(Section):
     )
     metrics: list[Metric] = key(["fid", "kid"], "Against held-out images; with rewards, against the starting model's.")
     rewards: list[RewardConfig] = key([], "Rewards to score besides the trainer's own.")
-    features: Name = key("inception", "`inception`, a file of its weights, or a timm, transformers or open_clip model.")
+    features: Location = key(
+        "inception", "`inception`, a file of its weights, or a timm, transformers or open_clip model."
+    )
     inception_layer: Literal[64, 192, 768, 2048] = key(2048, "Width of the Inception layer; published FID uses 2048.")
     kid_subsets: Count = key(100, "Subsets that KID averages over.")
     kid_subset_size: Count = key(1000, "Images in each, at most.", ge=2)

@@ -4,14 +4,15 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from diffusion_rl.config.base import Name, Section, key
+from diffusion_rl.config.base import Section, key
+from diffusion_rl.config.locations import Location
 
 
 class LoadConfig(Section):
     """An earlier run to start from."""
 
     source: Literal["file", "wandb"] = key("file", "Where it is.")
-    path: Name | None = key(
+    path: Location | None = key(
         None, "A run, checkpoint or export folder, or ENTITY/PROJECT/RUN_ID. Default: `output_dir`."
     )
     resume: bool = key(False, "Continue it exactly. Otherwise only its weights and added tokens are taken.")

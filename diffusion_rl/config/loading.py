@@ -1,5 +1,6 @@
 """From a file to a validated config."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,7 +29,8 @@ def validate(model: type[Model], raw: Any, source: str, prefix: str = "") -> Mod
 def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
     """Read and validate a JSON config, or a starter config by its bare name. `overrides` are KEY.PATH=VALUE."""
     starter = STARTER_CONFIGS / f"{path}.json"
-    raw = read_json(starter if str(path).isidentifier() and not Path(path).is_file() and starter.is_file() else path)
+    is_starter = str(path).isidentifier() and starter.is_file() and not Path(path).is_file()
+    raw = read_json(starter if is_starter else os.path.expanduser(path))
     raw.pop("$schema", None)
     for assignment in overrides:
         apply_override(raw, assignment)

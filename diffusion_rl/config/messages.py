@@ -11,10 +11,11 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from diffusion_rl.redaction import redact_config
+
 Location = tuple[int | str, ...]
 
 _MAX_ERRORS = 200
-_SECRET_KEYS = (".url", ".urls")  # their values may hold a password
 
 # What other trainers call our keys.
 _OTHER_NAMES = {
@@ -81,9 +82,10 @@ def _problem(details: ErrorDetails, raw: Any, model: type[BaseModel], prefix: st
         message = message.replace("False", "false") + nearest(str(value), choices)
 
     key = ".".join(part for part in [prefix, *path] if part)
-    if isinstance(value, dict) or kind == "missing" or key.endswith(_SECRET_KEYS):
+    if isinstance(value, dict) or kind == "missing":
         return _Problem(key, message, None)
-    return _Problem(key, message, json.dumps(value, ensure_ascii=False, default=repr)[:80])
+    shown = redact_config(value, key.rpartition(".")[2])
+    return _Problem(key, message, json.dumps(shown, ensure_ascii=False, default=repr)[:80])
 
 
 def _is_redundant(problem: _Problem, problems: list[_Problem]) -> bool:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, Tag, model_validator
 
 from diffusion_rl.config.base import REQUIRED, Count, Name, Positive, Section, Share, by_type, key
+from diffusion_rl.config.locations import Location
 
 Widths = Annotated[list[Annotated[int, Field(gt=0, multiple_of=8)]], Field(min_length=1)]
 Beta = Annotated[float, Field(gt=0, lt=1)]
@@ -13,10 +14,11 @@ Beta = Annotated[float, Field(gt=0, lt=1)]
 class ModelConfig(Section):
     """The checkpoint to start from."""
 
-    pretrained: Name | None = key(None, "Hub id, diffusers folder or export folder. The family is read from it.")
+    pretrained: Location | None = key(None, "Hub id, diffusers folder or export folder. The family is read from it.")
     revision: Name | None = key(None, "Branch, tag or commit of a hub checkpoint.")
-    embeddings: list[Name] = key([], "Textual-inversion files whose placeholders prompts may use.")
+    embeddings: list[Location] = key([], "Textual-inversion files whose placeholders prompts may use.")
     t5: bool = key(True, "Use Stable Diffusion 3's T5 encoder, if the checkpoint has it.")
+    t5_tokens: Count = key(256, "Length of Stable Diffusion 3's T5 sequence: `max_sequence_length` in diffusers.")
 
 
 class LoraConfig(Section):
@@ -55,7 +57,7 @@ class Blocks(Section):
 class TextEncoderConfig(Section):
     """The CLIP text model of a UNet that is trained from scratch."""
 
-    pretrained: Name | None = key(None, "Hub id or folder of a CLIP model. Default: a new, small one.")
+    pretrained: Location | None = key(None, "Hub id or folder of a CLIP model. Default: a new, small one.")
     width: Count = key(64, "Width of a new model.", multiple_of=4)
     layers: Count = key(2, "Layers of a new model.")
     max_tokens: Count = key(77, "Tokens that a new model reads.", ge=4)
@@ -92,7 +94,7 @@ class CascadeArchitecture(Section):
     image_sizes: list[Count] | None = key(None, "Side of each UNet's images, rising.")
     channels: Literal[1, 3] = key(3, "1 for grey, 3 for colour.")
     embedding_dim: Count = key(REQUIRED, "Length of an image embedding.")
-    image_encoder: Name | None = key(None, "Vision model that embeds images which come with no embedding.")
+    image_encoder: Location | None = key(None, "Vision model that embeds images which come with no embedding.")
     learned_variance: bool = key(True, "Learn each step's variance with the hybrid loss.")
     blur_probability: Share = key(0.5, "How often an upsampler's input is blurred in training.")
 

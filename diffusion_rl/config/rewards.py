@@ -18,6 +18,7 @@ from diffusion_rl.config.base import (
     by_type,
     key,
 )
+from diffusion_rl.config.locations import Location
 
 
 class WeightedReward(Section):
@@ -67,19 +68,19 @@ class ClipReward(NetworkReward):
 
     may_have_gradient = True
 
-    model: Name = key(
+    model: Location = key(
         "ViT-L-14-quickgelu",
         "Hub id or folder of a transformers CLIP or SigLIP; or an open_clip architecture, `hf-hub:ID` or "
         "`local-dir:PATH`.",
     )
-    pretrained: Name = key("openai", "open_clip tag or weights file of an architecture.")
+    pretrained: Location = key("openai", "open_clip tag or weights file of an architecture.")
 
 
 class AestheticConfig(ClipReward):
     """LAION's aesthetic predictor."""
 
     type: Literal["aesthetic"] = key(REQUIRED, "LAION's aesthetic score, about 1 to 10.")
-    head: Name | None = key(
+    head: Location | None = key(
         None, "Local file of the predictor's head. Default: downloaded once and checked.", resumable=True
     )
 
@@ -102,7 +103,7 @@ class ClassifierConfig(NetworkReward):
     may_have_gradient = True
 
     type: Literal["classifier"] = key(REQUIRED, "The total probability of the chosen labels, or its log.")
-    model: Name = key(REQUIRED, "Hub id or folder of a timm or transformers image classifier.")
+    model: Location = key(REQUIRED, "Hub id or folder of a timm or transformers image classifier.")
     labels: list[Name | Natural] = key(REQUIRED, "Class names or indices.", min_length=1)
     image_size: Count | None = key(None, "Side that a convolutional classifier sees. Default: its own.")
     score: Literal["log_probability", "probability"] = key(
@@ -114,7 +115,7 @@ class LocalCaptioner(Section):
     """A vision-language model in this process."""
 
     type: Literal["transformers"] = key("transformers", "A transformers image-text-to-text model.")
-    model: Name = key("llava-hf/llava-1.5-7b-hf", "Hub id or folder.")
+    model: Location = key("llava-hf/llava-1.5-7b-hf", "Hub id or folder.")
     max_tokens: Count = key(40, "Longest answer.")
 
 
@@ -168,7 +169,7 @@ class CaptionConfig(NetworkReward):
     captioner: Captioner = key(LocalCaptioner(), "What describes the image.")
     question: Prompt = key("Answer concisely: what is going on in this image?", "What the captioner is asked.")
     reference: Prompt = key("The image contains {prompt}", "What its answer is compared with.")
-    scorer: Name = key("microsoft/deberta-xlarge-mnli", "Hub id or folder of the BERTScore model.")
+    scorer: Location = key("microsoft/deberta-xlarge-mnli", "Hub id or folder of the BERTScore model.")
     scorer_layer: Count | None = key(None, "Its layer. Default: the bert-score package's choice, for known models.")
 
     @property

@@ -8,6 +8,7 @@ from pydantic import ValidationError, model_validator
 
 from diffusion_rl.config.base import key
 from diffusion_rl.config.stage import Sections, Stage
+from diffusion_rl.redaction import redact_config
 
 _RUN_KEYS = ("output_dir", "load")
 _RESERVED_NAMES = {"", "export", "checkpoints", "samples", "snapshots", "wandb"}
@@ -60,16 +61,16 @@ def merge(base: Any, override: Any) -> Any:
 
 
 def as_json(config: Sections) -> dict[str, Any]:
-    """The config with its defaults written out, as `Config` reads it back."""
+    """The config as it is saved: with its defaults written out, and with no secret."""
     if isinstance(config, Config) and config.stages:
         stages = [_dump(stage, set(Stage.model_fields) - set(_RUN_KEYS)) for stage in config.stages]
-        return {**config.model_dump(mode="json", include=set(_RUN_KEYS)), "stages": stages}
+        return redact_config({**config.model_dump(mode="json", include=set(_RUN_KEYS)), "stages": stages})
     raw = _dump(config, set(Sections.model_fields))
     # A stage may carry shared settings that it does not use itself; alone, it would be refused for them.
     for path in config.unused_keys():
         section, name = path.split(".")
         del raw[section][name]
-    return raw
+    return redact_config(raw)
 
 
 def _dump(config: Sections, names: set[str]) -> dict[str, Any]:

@@ -4,10 +4,11 @@ from typing import Annotated, Any
 
 from pydantic import StringConstraints, ValidationInfo, field_validator
 
-from diffusion_rl.config.base import REQUIRED, Name, Natural, Section, key
+from diffusion_rl.config.base import REQUIRED, Natural, Section, key
 from diffusion_rl.config.data import DataConfig, ImagesConfig, WebDatasetConfig
 from diffusion_rl.config.evaluate import EvaluateConfig
 from diffusion_rl.config.load import LoadConfig
+from diffusion_rl.config.locations import Location
 from diffusion_rl.config.model import CascadeArchitecture, ModelConfig, SchedulerConfig, UNetConfig
 from diffusion_rl.config.sample import EvaluationSampler, SampleConfig
 from diffusion_rl.config.tracker import ConsoleConfig, TrackerConfig
@@ -26,7 +27,7 @@ class Sections(Section):
     """The keys that a config and each of its stages have."""
 
     seed: Natural = key(0, "Every random draw of the run is derived from this.")
-    output_dir: Name = key("runs/default", "The run folder.", resumable=True)
+    output_dir: Location = key("runs/default", "The run folder.", resumable=True)
     model: ModelConfig = key(ModelConfig(), "The checkpoint to start from.")
     unet: UNetConfig = key(UNetConfig(), "The denoising network and how it is trained.")
     scheduler: SchedulerConfig = key(SchedulerConfig(), "The noise schedule.")

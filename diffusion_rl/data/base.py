@@ -31,6 +31,10 @@ class ImageData(ABC):
     def read(self, *splits: str) -> Iterator[Example]:
         """Read the first of `splits` that is not empty, alike on every process and with no random transform."""
 
+    @abstractmethod
+    def fingerprints(self) -> dict[str, str]:
+        """Return a hash of each part of the data, by its name in a sentence."""
+
     def state_dict(self) -> dict[str, Any]:
         return {}
 

@@ -11,9 +11,10 @@ import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
 from diffusion_rl.config.data import EmbeddingsConfig
-from diffusion_rl.data.transfer import is_local, redacted
+from diffusion_rl.data.transfer import is_local
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import atomic, cache_folder
+from diffusion_rl.redaction import redact_location
 
 _MAX_OPEN_TABLES = 8
 
@@ -42,7 +43,7 @@ class Embeddings:
 
     def find(self, shard: str, key: str, member: bytes | None) -> np.ndarray:
         """Return the embedding of the sample `key`. `member` is the sample's .npy member, if it has one."""
-        sample = f"{redacted(shard)}: {key}"
+        sample = f"{redact_location(shard)}: {key}"
         if self.config.path is None:
             return self._from_member(sample, member)
         return self._from_table(sample, shard, key)
@@ -76,7 +77,7 @@ class Embeddings:
             self.filesystem, root = fsspec.url_to_fs(path)
             names = sorted(self.filesystem.ls(root, detail=False))
         except (OSError, ImportError, ValueError) as error:
-            raise InputError(f"data.embeddings.path: cannot list {redacted(path)}: {error}") from None
+            raise InputError(f"data.embeddings.path: cannot list {redact_location(path)}: {error}") from None
         for name in names:
             digits = re.search(r"(\d+)\.npy$", name)
             if not digits or Path(name).name.startswith("."):
@@ -88,7 +89,9 @@ class Embeddings:
 
     def _file(self, number: int, sample: str) -> str:
         if number not in self.files:
-            raise InputError(f"{sample}: no file PREFIX_{number}.npy for it in {redacted(self.config.path or '')}")
+            raise InputError(
+                f"{sample}: no file PREFIX_{number}.npy for it in {redact_location(self.config.path or '')}"
+            )
         return self.files[number]
 
     def _table(self, name: str) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Turning stored records into decoded examples. Their order does not depend on the number of workers."""
 
-import logging
 import os
 import signal
 import threading
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
+from diffusion_rl import redaction
 from diffusion_rl.config.data import Transform
 from diffusion_rl.data.image_files import decode_image
 from diffusion_rl.data.preprocessing import Geometry, apply_transforms, fit, is_random, to_torchvision
@@ -20,7 +20,7 @@ from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import seeded
 from diffusion_rl.io.images import Size
 
-log = logging.getLogger(__name__)
+log = redaction.logger(__name__)
 
 _EXAMPLES_A_JOB = 16
 
@@ -110,6 +110,8 @@ def _detach(_worker: int) -> None:
         os._exit(0)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "SIGHUP"):
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         threading.Thread(target=watch, daemon=True).start()

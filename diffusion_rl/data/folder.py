@@ -1,13 +1,13 @@
 """Images and their captions in a folder."""
 
-import logging
 import os
 import posixpath
+import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
 
-from diffusion_rl import limits
+from diffusion_rl import limits, redaction
 from diffusion_rl.config.data import FolderConfig
 from diffusion_rl.data import metadata
 from diffusion_rl.data.examples import BrokenSamples, Example
@@ -17,7 +17,7 @@ from diffusion_rl.io.files import sha256
 from diffusion_rl.io.text import clean_line, read_text
 from diffusion_rl.parallel.processes import Processes
 
-log = logging.getLogger(__name__)
+log = redaction.logger(__name__)
 
 _MAX_THREADS = 8
 _CAPTION_FILE_BYTES = 8 * limits.TEXT_CHARACTERS
@@ -39,7 +39,9 @@ def list_files(folder: Path) -> dict[str, Path]:
 
 
 def images_among(files: dict[str, Path]) -> dict[str, Path]:
-    return {name: path for name, path in files.items() if path.suffix[1:].lower() in EXTENSIONS}
+    """The images, without the overview grids that `diffusion-rl sample` writes beside its own."""
+    grids = {name.replace("-000.png", "-grid.png") for name in files if re.search(r"(^|/)\d{4,}-000\.png$", name)}
+    return {name: path for name, path in files.items() if path.suffix[1:].lower() in EXTENSIONS and name not in grids}
 
 
 class Folder:

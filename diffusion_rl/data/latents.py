@@ -33,7 +33,8 @@ class LatentCache:
         self._memory: dict[str, dict[str, Tensor]] = {}
         self._folder = None
         if folder:
-            identity = f"{_FORMAT} {settings} {model.default_size} {model.dtype} {model.device.type} {model.codec.fingerprint()}"
+            encoder = f"{model.dtype} {model.device.type} {model.codec.fingerprint()}"
+            identity = f"{_FORMAT} {settings} {model.default_size} {encoder}"
             self._folder = Path(folder, hashlib.sha256(identity.encode()).hexdigest()[:16])
 
     def __contains__(self, digest: object) -> bool:

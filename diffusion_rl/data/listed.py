@@ -10,6 +10,7 @@ from diffusion_rl.data.base import ImageData, first_filled, split
 from diffusion_rl.data.examples import BrokenSamples, Example, ExampleLoader, Position
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import permutation
+from diffusion_rl.io.files import hash_texts
 from diffusion_rl.io.images import Size
 from diffusion_rl.parallel.processes import Processes
 
@@ -47,6 +48,13 @@ class ListedData(ImageData):
         shuffled = (part[index] for index in permutation(len(part), self.seed, "held out"))
         decoded = ExampleLoader(self.config.preprocessing, self.size).stream(shuffled)
         return (example for example in decoded if not example.error)
+
+    def fingerprints(self) -> dict[str, str]:
+        examples = [example for part in self.parts.values() for example in part]
+        return {
+            "the pictures": hash_texts(example.digest or "" for example in examples),
+            "the captions": hash_texts(example.caption or "" for example in examples),
+        }
 
     def _record(self, number: int, loader: ExampleLoader) -> Example:
         """Return the undecoded example that has this number, counted over all epochs and processes."""

@@ -1,8 +1,8 @@
 """Finding a set of WebDataset shards, and keeping count of those that are missing."""
 
 import glob
-import logging
 import math
+import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice
@@ -10,15 +10,17 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
-from diffusion_rl import limits
+from diffusion_rl import limits, redaction
 from diffusion_rl.data.examples import Example
 from diffusion_rl.data.tars import READ_ERRORS, BadEndError, Sample, read_samples
-from diffusion_rl.data.transfer import is_local, is_pipe, redacted, why_missing
+from diffusion_rl.data.transfer import is_local, is_pipe, why_missing
 from diffusion_rl.errors import InputError
-from diffusion_rl.io.http import without_secrets
+from diffusion_rl.io.files import hash_texts
+from diffusion_rl.redaction import redact_location
 
-log = logging.getLogger(__name__)
+log = redaction.logger(__name__)
 
+_HASHED_BYTES = 2**28  # over all shards, so that a large set starts as quickly as a small one
 _MAX_PROBES = 200
 _PARALLEL_PROBES = 16
 
@@ -52,7 +54,7 @@ class Shards:
 
     def read(self, url: str, read_captions: bool) -> Iterator[Sample]:
         """Yield a shard's samples. A missing or damaged shard ends with one sample that has an error."""
-        name = redacted(url)
+        name = redact_location(url)
         is_empty = True
         try:
             for sample in read_samples(url, read_captions):
@@ -60,7 +62,7 @@ class Shards:
                 yield sample
         except READ_ERRORS as error:
             command_failed = is_pipe(url) and isinstance(error, OSError)
-            reason = "its command failed" if command_failed else without_secrets(str(error))
+            reason = "its command failed" if command_failed else str(error)
             if isinstance(error, FileNotFoundError) or (is_pipe(url) and is_empty):
                 self.missing[url] = reason
                 self._refuse_if_too_many(self.total)
@@ -70,13 +72,22 @@ class Shards:
                 # A bad end interrupts no member, so it leaves the order of the samples as it is.
                 yield Sample(damage, takes_a_place=not isinstance(error, BadEndError))
 
+    def fingerprint(self) -> str:
+        """Hash each local shard's size and its start, and the number of remote ones."""
+        paths = [Path(url) for url in self.urls if is_local(url)]
+        parts = [str(len(self.urls))]
+        for path in paths:
+            with path.open("rb") as file:
+                parts.append(f"{path.stat().st_size} {zlib.crc32(file.read(_HASHED_BYTES // len(paths)))}")
+        return hash_texts(parts)
+
     def _refuse_if_too_many(self, checked: int) -> None:
         if len(self.missing) == checked or len(self.missing) > self.max_missing * checked:
             raise InputError(self._describe_missing(checked))
 
     def _describe_missing(self, checked: int) -> str:
         shards = "shards" if checked == self.total else "sampled shards"
-        names = ", ".join(redacted(url) for url in islice(self.missing, 20))
+        names = ", ".join(redact_location(url) for url in islice(self.missing, 20))
         report = f"{len(self.missing)} of {checked} {shards} are missing: {names}"
         first_reason = next(iter(self.missing.values()))
         return f"{report} ({first_reason})" if first_reason else report
@@ -85,7 +96,7 @@ class Shards:
 def check_pipes(patterns: list[str], allowed: bool) -> None:
     for url in expand(patterns):
         if is_pipe(url) and not allowed:
-            raise InputError(f"{redacted(url)} runs a shell command; pass --allow-pipe if you trust it")
+            raise InputError(f"{redact_location(url)} runs a shell command; pass --allow-pipe if you trust it")
 
 
 def expand(patterns: list[str]) -> list[str]:
@@ -94,9 +105,9 @@ def expand(patterns: list[str]) -> list[str]:
         expanded = chain.from_iterable(braceexpand(pattern) for pattern in patterns)
         urls = list(islice(expanded, limits.SHARDS + 1))
     except ValueError:  # its message quotes the whole URL
-        raise InputError(f"unbalanced braces in {', '.join(map(redacted, patterns))}") from None
+        raise InputError(f"unbalanced braces in {', '.join(map(redact_location, patterns))}") from None
     if len(urls) > limits.SHARDS:
-        raise InputError(f"{redacted(patterns[0])}: more than the limit of {limits.SHARDS:,} shards")
+        raise InputError(f"{redact_location(patterns[0])}: more than the limit of {limits.SHARDS:,} shards")
     return urls
 
 

@@ -1,6 +1,5 @@
 """Data that is streamed from shards."""
 
-import logging
 import math
 import random
 from collections.abc import Container, Iterable, Iterator
@@ -9,19 +8,21 @@ from functools import cached_property
 from itertools import chain, count, islice, zip_longest
 from typing import Any
 
+from diffusion_rl import redaction
 from diffusion_rl.config.data import WebDatasetConfig
 from diffusion_rl.data.base import Captions, ImageData, first_filled, split
 from diffusion_rl.data.embeddings import Embeddings, MissingEmbeddingError
 from diffusion_rl.data.examples import BrokenSamples, Example, ExampleLoader, Position
 from diffusion_rl.data.shards import Shards
 from diffusion_rl.data.tars import Sample, count_images
-from diffusion_rl.data.transfer import is_local, redacted
+from diffusion_rl.data.transfer import is_local
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import derive_seed
 from diffusion_rl.io.images import Size
 from diffusion_rl.parallel.processes import Processes
+from diffusion_rl.redaction import redact_location
 
-log = logging.getLogger(__name__)
+log = redaction.logger(__name__)
 
 SHARDS_A_BLOCK = 4
 _LEAST_SAMPLES_FOR_A_SHARE = 1000  # so that a few bad samples at the start do not end a run
@@ -71,7 +72,7 @@ class StreamedData(ImageData):
         self.seed = seed
         self.processes = processes
         self.needs_captions = captions
-        self.source = redacted(config.patterns[0])
+        self.source = redact_location(config.patterns[0])
         self.shards = Shards(config.patterns, config.max_broken)
         self.parts = split(self.shards.urls, config.splits, seed, "shards")
         self.position = Position(0, 0)
@@ -107,6 +108,9 @@ class StreamedData(ImageData):
         tally = _Tally(self.source, self.config.max_broken)
         records = chain.from_iterable(self._records(url, tally) for url in urls)
         return tally.usable(ExampleLoader(self.config.preprocessing, self.size).stream(records))
+
+    def fingerprints(self) -> dict[str, str]:
+        return {"the shards": self.shards.fingerprint()}
 
     def state_dict(self) -> dict[str, Any]:
         return {"positions": self.processes.gather_objects(list(self.position))}

@@ -13,9 +13,10 @@ from webdataset.tariterators import group_by_keys
 from diffusion_rl import limits
 from diffusion_rl.data.examples import Example
 from diffusion_rl.data.image_files import EXTENSIONS, is_hidden
-from diffusion_rl.data.transfer import is_local, open_shard, redacted
+from diffusion_rl.data.transfer import is_local, open_shard
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.text import clean_line, decode
+from diffusion_rl.redaction import redact_location
 
 READ_ERRORS = (OSError, EOFError, tarfile.TarError, zlib.error)
 
@@ -43,7 +44,7 @@ def read_samples(url: str, read_captions: bool) -> Iterator[Sample]:
     unpaired: set[str] = set()
     for files in _grouped(url):
         key = files["__key__"]
-        name = f"{redacted(url)}: {key}"
+        name = f"{redact_location(url)}: {key}"
         image = next((files[extension] for extension in EXTENSIONS if extension in files), None)
         caption = files.get("txt") if read_captions else None
         if read_captions and (image is None or caption is None):
@@ -83,7 +84,7 @@ def _grouped(url: str) -> Iterator[dict[str, Any]]:
         raise
     except ValueError as error:  # webdataset found one name twice
         problem = error.args[0].partition(" in tar file")[0]
-        raise InputError(f"{redacted(url)}: {problem}") from None
+        raise InputError(f"{redact_location(url)}: {problem}") from None
 
 
 def _members(url: str) -> Iterator[Member]:
@@ -114,12 +115,12 @@ def _read_once(url: str) -> Iterator[Member]:
             archive.members.clear()  # type: ignore[attr-defined]  # tarfile would keep every header
             if member.size > limits.TAR_MEMBER_BYTES:
                 raise InputError(
-                    f"{redacted(url)}: {member.name} is over the limit of {limits.TAR_MEMBER_BYTES:,} bytes"
+                    f"{redact_location(url)}: {member.name} is over the limit of {limits.TAR_MEMBER_BYTES:,} bytes"
                 )
             _, extension = _key_and_extension(member.name)
             if extension in _WANTED and _is_visible_file(member):
                 file = cast(IO[bytes], archive.extractfile(member))
-                yield {"fname": member.name, "data": file.read(), "__url__": redacted(url)}
+                yield {"fname": member.name, "data": file.read(), "__url__": redact_location(url)}
         _check_end(archive)
 
 

@@ -1,7 +1,6 @@
 """Opening a shard's bytes: from a file, an http(s) or fsspec URL, or a `pipe:` command."""
 
 import io
-import re
 from collections.abc import Callable
 from contextlib import closing
 from http import HTTPStatus
@@ -22,27 +21,12 @@ _RETRIES = 6  # about a minute of back-off
 _CHUNK_BYTES = 2**16
 
 
-class ServerAwayError(RunError):
-    """A shard's server stayed unreachable. The training state is intact and can be saved."""
-
-
 def is_pipe(url: str) -> bool:
     return url.startswith("pipe:")
 
 
 def is_local(url: str) -> bool:
     return not is_pipe(url) and "://" not in url
-
-
-def redacted(url: str) -> str:
-    """Return the URL without its password or signature. Of a `pipe:` command, only the shard's name is kept."""
-    if is_local(url):
-        return url
-    url = http.without_secrets(url)
-    if is_pipe(url):
-        names = re.findall(r"""[^\s'"]+\.(?:tar|tgz)\b""", url.removeprefix("pipe:"))
-        return " ".join(["pipe:...", *names])
-    return url
 
 
 def open_shard(url: str) -> IO[bytes]:
@@ -54,7 +38,7 @@ def open_shard(url: str) -> IO[bytes]:
     try:
         return io.BufferedReader(_RemoteFile(url), _CHUNK_BYTES)
     except (ImportError, ValueError) as error:  # a malformed address, or a protocol that fsspec lacks
-        raise InputError(f"{redacted(url)}: {error}") from None
+        raise InputError(f"{url}: {error}") from None
 
 
 class _RemoteFile(io.RawIOBase):
@@ -108,7 +92,7 @@ class _RemoteFile(io.RawIOBase):
             is_refusal = is_final_status or isinstance(error, PermissionError)
             if is_refusal and self.offset == 0:
                 raise FileNotFoundError(str(error)) from None
-            raise ServerAwayError(f"a shard cannot be read: {error}") from None
+            raise RunError(f"a shard cannot be read: {error}") from None
 
 
 def _open_http(url: str, offset: int) -> BaseHTTPResponse:
@@ -141,4 +125,4 @@ def why_missing(url: str) -> str | None:
         with closing(open_shard(url)):
             return None
     except FileNotFoundError as error:
-        return http.without_secrets(str(error))
+        return str(error)

@@ -5,7 +5,6 @@ docs/run-folder.md describes the format.
 
 import hashlib
 import json
-import logging
 import re
 import shutil
 from contextlib import suppress
@@ -16,17 +15,21 @@ from typing import Any, NamedTuple
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from diffusion_rl import redaction
 from diffusion_rl.config.loading import validate
 from diffusion_rl.config.root import Config
 from diffusion_rl.errors import InputError
-from diffusion_rl.io.files import atomic, remove, sha256
+from diffusion_rl.io.files import sha256
+from diffusion_rl.io.layout import CHECKPOINT_INDEX
+from diffusion_rl.io.ledger import Ledger
 from diffusion_rl.models.weights.delta import Weights
 
-log = logging.getLogger(__name__)
+log = redaction.logger(__name__)
 
 FORMAT_VERSION = 1
-INDEX = "checkpoint.json"
+INDEX = CHECKPOINT_INDEX
 START = "start.safetensors"
+_FILES = (INDEX, "weights.safetensors", "average.safetensors", "state.safetensors")
 
 
 class DamagedCheckpointError(InputError):
@@ -66,24 +69,29 @@ class Checkpoint:
     def best_step(self) -> int | None:
         return self.index["best_step"]
 
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Hashes of the data and the base weights that it was trained with. Older checkpoints have none."""
+        return self.index.get("fingerprints", {})
+
     def config(self) -> Config:
         return validate(Config, self.index["config"], str(self.path / INDEX))
 
     def start(self) -> Weights:
         """The weight delta with which the run began."""
-        return load_file(self.path / ".." / START)
+        return _load(self.path / ".." / START)
 
     def trained_weights(self) -> TrainedWeights:
         has_average = "average.safetensors" in self.index["files"]
-        average = load_file(self.path / "average.safetensors") if has_average else None
-        return TrainedWeights(load_file(self.path / "weights.safetensors"), average)
+        average = _load(self.path / "average.safetensors") if has_average else None
+        return TrainedWeights(_load(self.path / "weights.safetensors"), average)
 
     def result(self) -> Weights:
         """The whole weight delta, averaged where there is an average."""
         return self.start() | self.trained_weights().result
 
     def state(self) -> dict[str, Any]:
-        return _join(self.index["state"], load_file(self.path / "state.safetensors"))
+        return _join(self.index["state"], _load(self.path / "state.safetensors"))
 
 
 class Checkpoints:
@@ -91,14 +99,20 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.ledger = Ledger(folder.parent)
         self._start_digest: str | None = None
 
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:08}"
 
     def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.folder.glob("step-*"))
-        return sorted(int(match[1]) for match in names if match)
+        """A folder that is left with only other people's files in it is no checkpoint."""
+        steps = []
+        for path in self.folder.glob("step-*"):
+            match = re.fullmatch(r"step-(\d{8,})", path.name)
+            if match and any((path / name).exists() for name in _FILES):
+                steps.append(int(match[1]))
+        return sorted(steps)
 
     def latest(self) -> Checkpoint | None:
         """The newest intact checkpoint, or None if there is none at all."""
@@ -113,10 +127,10 @@ class Checkpoints:
         return None
 
     def start(self) -> Weights:
-        return load_file(self.folder / START)
+        return _load(self.folder / START)
 
     def save_start(self, weights: Weights) -> None:
-        with atomic(self.folder / START) as partial:
+        with self.ledger.writing(self.folder / START) as partial:
             _save(weights, partial)
 
     def copy_in(self, checkpoint: Checkpoint) -> None:
@@ -124,21 +138,24 @@ class Checkpoints:
         other = Checkpoints(checkpoint.path.parent)
         if other.folder.resolve() == self.folder.resolve():
             return
-        with atomic(self.folder / START) as partial:
+        with self.ledger.writing(self.folder / START) as partial:
             shutil.copyfile(other.folder / START, partial)
         sources = {checkpoint.step: checkpoint.path}
         if checkpoint.best_step in other.steps():
             sources.setdefault(checkpoint.best_step, other.path(checkpoint.best_step))
         for step, source in sorted(sources.items()):
-            with atomic(self.path(step)) as partial:
-                shutil.copytree(source, partial)
+            with self.ledger.writing(self.path(step)) as partial:
+                partial.mkdir()
+                for name in _FILES:
+                    if (source / name).exists():
+                        shutil.copyfile(source / name, partial / name)
 
     def save(self, index: dict[str, Any], weights: TrainedWeights, state: dict[str, Any]) -> None:
-        """`index` holds the step, the best step and the config."""
+        """`index` holds the step, the best step, the config and the fingerprints."""
         self._start_digest = self._start_digest or sha256(self.folder / START)
         tensors: dict[str, Tensor] = {}
         index = {"format_version": FORMAT_VERSION, **index, "state": _split(state, tensors), "files": {}}
-        with atomic(self.path(index["step"])) as partial:
+        with self.ledger.writing(self.path(index["step"])) as partial:
             partial.mkdir()
             for name, content in {"weights": weights.raw, "average": weights.average, "state": tensors}.items():
                 if content is not None:
@@ -155,15 +172,13 @@ class Checkpoints:
             with suppress(InputError):
                 kept.add(_read_index(self.path(step))["best_step"])
         for step in set(self.steps()) - kept:
-            remove(self.path(step))
+            self.ledger.remove(self.path(step))
 
     def set_aside_after(self, step: int) -> None:
         """Later checkpoints are damaged or belong to a history that is being rewritten; they keep their files."""
         for later in self.steps():
             if later > step:
-                aside = self.path(later).with_suffix(".superseded")
-                remove(aside)
-                self.path(later).rename(aside)
+                self.ledger.move(self.path(later), self.path(later).with_suffix(".superseded"))
 
 
 def _read_index(path: Path) -> dict[str, Any]:
@@ -185,6 +200,11 @@ def _read_index(path: Path) -> dict[str, Any]:
 
 def _digest(index: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(json.loads(json.dumps(index)), sort_keys=True).encode()).hexdigest()
+
+
+def _load(path: Path) -> Weights:
+    # Copies, because a file that stays memory-mapped cannot be deleted on Windows or NFS.
+    return {name: tensor.clone() for name, tensor in load_file(path).items()}
 
 
 def _save(tensors: Weights, path: Path) -> None:

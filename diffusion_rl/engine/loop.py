@@ -1,115 +1,116 @@
 """The training loop, which every trainer runs on."""
 
-import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import torch
 
-from diffusion_rl.engine.accumulation import mean_terms
+from diffusion_rl import redaction
+from diffusion_rl.engine.accumulation import accumulate
 from diffusion_rl.engine.hooks.base import Assessment, Hook
 from diffusion_rl.engine.recorder import Recorder
-from diffusion_rl.engine.signals import StopRequest, stop_requests
+from diffusion_rl.engine.rescue import saving_on_failure
 from diffusion_rl.engine.state import TrainingState
 from diffusion_rl.engine.timetable import Timetable
-from diffusion_rl.errors import RewardError, RunError
+from diffusion_rl.errors import DivergedError
 from diffusion_rl.parallel.processes import Processes
+from diffusion_rl.parallel.signals import Stopped, handling_signals, interruptible, received_signal
 from diffusion_rl.trainers.base import Update
 
-log = logging.getLogger(__name__)
+log = redaction.logger(__name__)
 
 MAX_BAD_UPDATES = 5
+MAX_BAD_UPDATES_AT_THE_END = 2
 
 
+@dataclass
 class Loop:
     """Updates the weights. All that only looks at the model is in the hooks."""
 
-    def __init__(
-        self,
-        state: TrainingState,
-        timetable: Timetable,
-        recorder: Recorder,
-        hooks: Sequence[Hook],
-        processes: Processes,
-    ) -> None:
-        self.state = state
-        self.timetable = timetable
-        self.recorder = recorder
-        self.hooks = hooks
-        self.processes = processes
-        self.bad_updates = 0
+    state: TrainingState
+    timetable: Timetable
+    recorder: Recorder
+    hooks: Sequence[Hook]
+    processes: Processes
+    bad_updates: int = 0
+    """How many of the latest updates were not finite."""
 
     def run(self) -> None:
-        """Train to the end, and let the hooks finish. A signal or a failed reward saves, and raises RunError."""
+        """Train to the end, and let the hooks finish. A signal or a failure saves the last finished update."""
         for hook in self.hooks:
             hook.start(self.state.progress)
-        with self.recorder.tracking(self.state.progress, self.timetable.total), stop_requests() as stop:
-            try:
-                self._train(stop)
-            except RewardError as error:
-                raise self._saved_failure(str(error)) from error
-        for hook in self.hooks:
-            hook.finish(self.state.progress)
+        with suppress(AttributeError):  # a plug-in may have no state before its first update
+            self.state.mark_finished()
+        with self.recorder.tracking(self.state.progress, self.timetable.total):
+            with handling_signals(), saving_on_failure(self.state, self.recorder, self.processes):
+                self._train()
+            for hook in self.hooks:
+                hook.finish(self.state.progress)
         self.processes.wait()
 
-    def _train(self, stop: StopRequest) -> None:
-        progress = self.state.progress
-        updates = self.state.trainer.updates(progress.step)
-        if not progress.assessed:
+    def _train(self) -> None:
+        updates = self.state.trainer.updates(self.state.progress.step)
+        if not self.state.progress.assessed:
             self._assess()
-        while progress.step < self.timetable.last_step:
-            started = time.perf_counter()
-            update = next(updates)
-            metrics = self._update(update)
-            progress.advance(time.perf_counter() - started)
-            self.recorder.log(progress, metrics | update.metrics, update.histograms)
-            if self.bad_updates >= MAX_BAD_UPDATES:
-                raise RunError(
-                    f"the loss or gradient was not finite in {MAX_BAD_UPDATES} updates in a row, none of which was "
-                    "applied. The last checkpoint is intact; try a lower train.lr, or train.precision bf16 or fp32"
-                )
-            self._stop_if_asked(stop)
+        while self.state.progress.step < self.timetable.last_step:
+            self._update(updates)
+            self._check_bad_updates(MAX_BAD_UPDATES)
             self._assess()
+        self._check_bad_updates(MAX_BAD_UPDATES_AT_THE_END)
         self.recorder.save(self.state)
-        self._stop_if_asked(stop)  # or the next stage would start
+        self.recorder.trust_latest_checkpoint()
+        if signal := self.processes.first(received_signal()):  # or the next stage would start
+            raise Stopped(signal)
 
-    def _update(self, update: Update) -> dict[str, float]:
-        trainer, optimizer, ema = self.state.trainer, self.state.optimizer, self.state.ema
-        metrics = mean_terms(trainer, update, self.processes, optimizer.backward)
-        lr = self.timetable.lr(self.state.progress.step)
-        loss_is_finite = math.isfinite(metrics["loss"])
-        step = optimizer.step(lr, loss_is_finite)
-        metrics |= {"lr": lr, "grad_norm": step.gradient_norm}
+    def _update(self, updates: Iterator[Update]) -> None:
+        started = time.perf_counter()
+        with interruptible():
+            update = next(updates)
+            own_terms = accumulate(self.state.trainer, update, self.state.optimizer.backward)
+        metrics = self.processes.sum(own_terms)
+
+        with self.state.changing():
+            metrics |= self._apply(loss_is_finite=math.isfinite(metrics["loss"]))
+            self.state.progress.advance(time.perf_counter() - started)
+        self.recorder.log(self.state.progress, metrics | update.metrics, update.histograms)
+        if math.isfinite(metrics["loss"] + metrics["grad_norm"]):
+            self.recorder.trust_latest_checkpoint()
+
+    def _apply(self, loss_is_finite: bool) -> dict[str, float]:
+        state = self.state
+        lr = self.timetable.lr(state.progress.step)
+        step = state.optimizer.step(lr, loss_is_finite)
+        metrics = {"lr": lr, "grad_norm": step.gradient_norm}
         if step.was_applied:
             self.bad_updates = 0
-            trainer.after_step(lr)
-            if ema:
-                metrics["ema_decay"] = ema.update(optimizer.updates_applied)
-        elif not (loss_is_finite and optimizer.is_finding_scale):
+            state.trainer.after_step(lr)
+            if state.ema:
+                metrics["ema_decay"] = state.ema.update(state.optimizer.updates_applied)
+        elif not (loss_is_finite and state.optimizer.is_finding_scale):
             self.bad_updates += 1
-            log.warning("update %d was not finite, and is skipped", self.state.progress.step + 1)
+            log.warning("update %d was not finite, and is skipped", state.progress.step + 1)
         return metrics
+
+    def _check_bad_updates(self, limit: int) -> None:
+        if self.bad_updates >= limit:
+            raise DivergedError(f"the loss or gradient was not finite in {self.bad_updates} updates in a row")
 
     def _assess(self) -> None:
         """The hooks see the averaged weights and draw from derived seeds, so they change no result."""
-        progress = self.state.progress
-        assessment = Assessment(progress)
-        with self.state.averaged(), torch.no_grad():
+        # They work on a copy of the progress, so that an assessment that is broken off leaves no trace.
+        assessment = Assessment(replace(self.state.progress, assessed=True))
+        with self.state.averaged(), torch.no_grad(), interruptible():
             for hook in self.hooks:
                 hook.assess(assessment)
+        self.processes.wait()
+
+        self.state.progress = assessment.progress
         if assessment.scores:
-            self.recorder.log(progress, assessment.scores)
-        progress.assessed = True
-        if assessment.is_best or self.timetable.is_due("save", progress.step):
+            self.recorder.log(assessment.progress, assessment.scores)
+        if assessment.is_best or self.timetable.is_due("save", assessment.progress.step):
             self.recorder.save(self.state)
         for hook in self.hooks:
             hook.publish(assessment)
-
-    def _stop_if_asked(self, stop: StopRequest) -> None:
-        if signal := self.processes.first(stop.signal):
-            raise self._saved_failure(f"stopped by {signal}")
-
-    def _saved_failure(self, reason: str) -> RunError:
-        path = self.recorder.save(self.state)
-        return RunError(f"{reason}. Saved {path}; continue with --resume")

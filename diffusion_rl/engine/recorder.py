@@ -17,16 +17,22 @@ from diffusion_rl.tracking.base import Tracker
 class Recorder:
     """Every process calls it, and the first one writes."""
 
-    def __init__(self, config: Stage, folder: RunFolder, tracker: Tracker, processes: Processes) -> None:
+    def __init__(
+        self, config: Stage, folder: RunFolder, tracker: Tracker, fingerprints: dict[str, str], processes: Processes
+    ) -> None:
         self.config = config
         self.folder = folder
         self.checkpoints = Checkpoints(folder.checkpoints)
         self.tracker = tracker
+        self.fingerprints = fingerprints
         self.processes = processes
         self._saved: Progress | None = None
+        self._trusted_step: int | None = None
+        self._is_rotated = False
 
     def resumed_from(self, progress: Progress) -> None:
         self._saved = replace(progress)
+        self._trusted_step = progress.step
 
     @contextmanager
     def tracking(self, progress: Progress, total: int) -> Iterator[None]:
@@ -48,7 +54,8 @@ class Recorder:
             self.tracker.log(progress.step, row, histograms or {})
 
     def save(self, state: TrainingState) -> Path:
-        """Write a checkpoint, unless this very state has one, and return its path."""
+        """Write a checkpoint, unless this very state has one, and return its path. A diverged model is refused."""
+        state.check_health()
         progress = state.progress
         path = self.checkpoints.path(progress.step)
         if self._saved and (self._saved.step, self._saved.assessed) == (progress.step, progress.assessed):
@@ -57,11 +64,27 @@ class Recorder:
         rest = state.state_dict()
         if self.processes.is_main:
             index = {"step": progress.step, "best_step": progress.best_step, "config": as_json(self.config)}
-            self.checkpoints.save(index, weights, rest)
-            if self.config.train.keep_checkpoints != "all":
-                self.checkpoints.rotate(self.config.train.keep_checkpoints)
-            files = [*path.iterdir(), self.folder.checkpoints / START]
+            self.checkpoints.save(index | {"fingerprints": self.fingerprints}, weights, rest)
+            files = [*self.folder.ledger.owned().intersection(path.iterdir()), self.folder.checkpoints / START]
             by_name = {file.relative_to(self.folder.path).as_posix(): file for file in files}
             self.tracker.log_checkpoint(progress.step, by_name)
         self._saved = replace(progress)
+        self._is_rotated = False
         return path
+
+    def trust_latest_checkpoint(self) -> None:
+        """Training has gone on from it with finite values, or has ended there. Only now may older ones go."""
+        if self._saved is None or self._is_rotated:
+            return
+        self._trusted_step = self._saved.step
+        self._is_rotated = True
+        if self.processes.is_main and self.config.train.keep_checkpoints != "all":
+            self.checkpoints.rotate(self.config.train.keep_checkpoints)
+
+    def set_aside_unproven(self) -> Path | None:
+        """After a divergence, let resuming find the last trusted checkpoint, and return the one that it will find."""
+        if self._trusted_step is None:
+            return self.checkpoints.path(self._saved.step) if self._saved else None
+        if self.processes.is_main:
+            self.checkpoints.set_aside_after(self._trusted_step)
+        return self.checkpoints.path(self._trusted_step)

@@ -1,6 +1,7 @@
 """Everything that changes as a run trains, which is what a checkpoint holds."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 from diffusion_rl.engine.checkpoints import Checkpoint, TrainedWeights
 from diffusion_rl.engine.ema import Ema
+from diffusion_rl.engine.health import check_health
 from diffusion_rl.engine.optimizer import Optimizer
 from diffusion_rl.trainers.base import Trainer
 
@@ -36,6 +38,37 @@ class TrainingState:
     optimizer: Optimizer
     ema: Ema | None
     progress: Progress = field(default_factory=Progress)
+    can_roll_back: bool = False
+    """False while an update is being applied, when the weights may be neither the old ones nor the new."""
+
+    def __post_init__(self) -> None:
+        self._trainer_state: Callable[[], dict[str, Any]] = self.trainer.state_dict
+        self._storage = [parameter.data for parameter in self.optimizer.parameters]
+
+    def mark_finished(self) -> None:
+        """Note this as the state to roll back to. Every process must call this."""
+        self._finished_trainer_state = self.trainer.freeze_state()
+        self.can_roll_back = True
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        self.can_roll_back = False
+        yield
+        self.mark_finished()
+
+    def roll_back(self) -> None:
+        """Forget an unfinished update, in order to save. Its trainer cannot go on afterwards."""
+        self._trainer_state = self._finished_trainer_state
+        # It may have been broken off while a copy of the weights stood in for them.
+        for parameter, storage in zip(self.optimizer.parameters, self._storage, strict=True):
+            parameter.data = storage
+
+    def check_health(self) -> None:
+        """Raise DivergedError if the weights or their average have diverged."""
+        check_health(self.trainer.model)
+        if self.ema:
+            with self.ema.active():
+                check_health(self.trainer.model)
 
     def averaged(self) -> AbstractContextManager[None]:
         """Let the model compute with the EMA, if there is one."""
@@ -51,7 +84,7 @@ class TrainingState:
         return {
             "progress": asdict(self.progress),
             "optimizer": self.optimizer.state_dict(),
-            "trainer": self.trainer.state_dict(),
+            "trainer": self._trainer_state(),
         }
 
     @torch.no_grad()

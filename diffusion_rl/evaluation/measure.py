@@ -1,6 +1,5 @@
 """From images to scores. The command line and evaluation during training share this."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from diffusion_rl import redaction
 from diffusion_rl.config.evaluate import EvaluateConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.features import INCEPTION, load_extractor
@@ -17,7 +17,7 @@ from diffusion_rl.functional.randomness import generator
 from diffusion_rl.io.hub import loading
 from diffusion_rl.parallel.processes import Processes
 
-log = logging.getLogger(__name__)
+log = redaction.logger(__name__)
 
 # What is known of each image of a batch or a set, such as its "features"; every value is batch-first.
 Table = dict[str, Tensor]

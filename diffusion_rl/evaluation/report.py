@@ -2,7 +2,6 @@
 
 import base64
 import json
-import logging
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -11,14 +10,14 @@ from typing import Any, NamedTuple
 import jinja2
 from PIL import Image
 
+from diffusion_rl import redaction
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.charts import Chart, Point
 from diffusion_rl.evaluation.history import History, Row, Summary, summarize_history
-from diffusion_rl.io.files import atomic
 from diffusion_rl.io.images import encode
 from diffusion_rl.io.run_folder import RunFolder
 
-log = logging.getLogger(__name__)
+log = redaction.logger(__name__)
 
 _LEADING_METRICS = ("eval/drift", "eval/diversity", "eval/reward", "reward/mean", "validation/loss", "loss")
 _COUNTERS = ("step", "seconds", "epoch")
@@ -49,12 +48,12 @@ class _Section:
 
 
 def write_report(folder: RunFolder) -> Path:
-    if not folder.config.is_file():
-        raise InputError(f"{folder.path} is not a run folder: it has no config.json")
+    if not folder.config.is_file() or folder.config not in folder.ledger.owned():
+        raise InputError(f"{folder.path} is not a run folder: it has no config.json that a run wrote")
     stages = folder.stages()
     sections = [_section(run) for run in stages or [folder] if run.config.is_file()]
     page = _template().render(name=folder.path.resolve().name, sections=sections, has_stages=bool(stages))
-    with atomic(folder.report, durable=False) as partial:
+    with folder.ledger.writing(folder.report, durable=False) as partial:
         partial.write_text(page, encoding="utf-8", errors="replace")
     return folder.report
 

@@ -14,13 +14,14 @@ from diffusion_rl.data.examples import BrokenSamples, Example, ExampleLoader, ba
 from diffusion_rl.data.folder import Folder, images_among, list_files, scan_folder
 from diffusion_rl.data.loading import to_inputs
 from diffusion_rl.data.shards import Shards, check_pipes
-from diffusion_rl.data.transfer import is_local, redacted
+from diffusion_rl.data.transfer import is_local
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.measure import ImageSet
 from diffusion_rl.functional.metrics import moments
 from diffusion_rl.io.files import atomic, sha256
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.parallel.processes import Processes
+from diffusion_rl.redaction import redact_location
 
 _MAX_BROKEN = 0.1
 _LEAST_SAMPLES_FOR_A_SHARE = 1000
@@ -72,7 +73,7 @@ class ImageSource:
 
     def batches(self, size: int, processes: Processes) -> Iterator[tuple[int, Inputs]]:
         """Yield this process's batches, each with a number that gives its place among those of all processes."""
-        broken = BrokenSamples(redacted(self.location), _MAX_BROKEN)
+        broken = BrokenSamples(redact_location(self.location), _MAX_BROKEN)
         loader = ExampleLoader([], None)
         for turn, records in enumerate(batched(self.records(), size)):
             if turn % processes.count != processes.rank:

@@ -1,9 +1,12 @@
 """Writing files so that a crash never leaves half of one."""
 
 import hashlib
+import json
 import os
+import re
+import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,31 +22,59 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def hash_texts(texts: Iterable[str]) -> str:
+    return hashlib.sha256(json.dumps(list(texts)).encode()).hexdigest()
+
+
+def files_under(path: Path) -> list[Path]:
+    """The files and links anywhere inside the folder `path`, or else `path` itself if it exists."""
+    if not path.is_dir():
+        return [path] if os.path.lexists(path) else []
+    return [file for file in path.rglob("*") if file.is_symlink() or not file.is_dir()]
+
+
 @contextmanager
 def atomic(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yield a hidden path at which to write a file or folder; on success it takes the place of `path`."""
+    """Yield a hidden path at which to write a file; on success it takes the place of `path`."""
+    with scratch(path) as partial:
+        yield partial
+        publish(partial, path, durable)
+
+
+@contextmanager
+def scratch(path: Path) -> Iterator[Path]:
+    """Yield a hidden path beside `path`. Whatever is there afterwards is deleted."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
+    partial = path.with_name(f".partial-{secrets.randbelow(10**9)}-{path.name}")
     try:
         yield partial
-        if durable:
-            for written in [*partial.rglob("*"), partial]:
-                _flush(written)
-        if path.is_dir():
-            remove(path)
-        partial.replace(path)
-        if durable:
-            _flush(path.parent)
     finally:
-        remove(partial)
+        _delete(partial)
 
 
-def remove(path: Path) -> None:
-    """Delete a file or folder, if it exists. A folder is hidden first, so that it is never seen half deleted."""
+def publish(partial: Path, path: Path, durable: bool) -> None:
+    """Put a finished file or folder in the place of `path`. A `durable` one is on the disk first."""
+    if durable:
+        for written in [*partial.rglob("*"), partial]:
+            _flush(written)
+    with scratch(path) as old:
+        if partial.is_dir() and path.is_dir():
+            path.replace(old)
+        partial.replace(path)
+    if durable:
+        _flush(path.parent)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Delete what a crash left half written."""
+    for path in folder.glob(".partial-*"):
+        if re.match(r"\.partial-(old-)?\d+-", path.name):
+            _delete(path)
+
+
+def _delete(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
-        hidden = path.with_name(f".partial-old-{os.getpid()}-{path.name}")
-        path.replace(hidden)
-        shutil.rmtree(hidden)
+        shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
 

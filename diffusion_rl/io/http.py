@@ -1,7 +1,6 @@
 """The package's HTTP client, for reward servers, shards and downloads."""
 
 import json
-import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -16,6 +15,7 @@ from urllib3.exceptions import HTTPError, InvalidHeader, LocationValueError
 from urllib3.util import make_headers, parse_url
 
 from diffusion_rl import limits
+from diffusion_rl.redaction import redact
 
 Result = TypeVar("Result")
 
@@ -39,11 +39,6 @@ class StatusError(ConnectionError):
     @property
     def is_temporary(self) -> bool:
         return self.response.status >= 500 or self.response.status in (408, 429)
-
-
-def without_secrets(text: str) -> str:
-    """Remove the user part and the query from each URL in `text`."""
-    return re.sub(r"(?<=://)[^/@\s]*@|\?\S+", "", text)
 
 
 def request(
@@ -75,7 +70,7 @@ def with_retries(attempt: Callable[[], Result], url: str, retries: int) -> Resul
     )
     while True:
         tries = len(policy.history) + 1
-        failed = f"{without_secrets(url)} failed after {tries} tries"
+        failed = f"{redact(url)} failed after {tries} tries"
         response = None
         try:
             return attempt()
@@ -84,12 +79,12 @@ def with_retries(attempt: Callable[[], Result], url: str, retries: int) -> Resul
                 raise StatusError(f"{failed}: {error}", error.response, error.reason) from None
             response = error.response
         except LocationValueError:
-            raise ValueError(f"{without_secrets(url)} or its proxy is not a valid address") from None
+            raise ValueError(f"{redact(url)} or its proxy is not a valid address") from None
         except (FileNotFoundError, PermissionError):  # a remote file system's final answers
             raise
         except (OSError, HTTPError) as error:
             if tries > retries:
-                raise ConnectionError(f"{failed}: {without_secrets(str(error))}") from None
+                raise ConnectionError(f"{failed}: {redact(str(error))}") from None
 
         policy = policy.increment()
         try:

@@ -1,6 +1,7 @@
 """Files and networks from a folder or the hub. Missing weights are an error, never a random network."""
 
 import hashlib
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -34,6 +35,12 @@ def fingerprint(network: torch.nn.Module, settings: str) -> str:
     for tensor in network.state_dict().values():
         digest.update(tensor.float().cpu().numpy().tobytes())
     return digest.hexdigest()
+
+
+def checksum(network: torch.nn.Module) -> str:
+    """Tells changed weights apart. It is quick, and does not depend on their names, which libraries change."""
+    raw_bytes = (weight.detach().flatten().view(torch.uint8).numpy() for weight in network.parameters())
+    return f"{sum(zlib.crc32(content.data) for content in raw_bytes):x}"
 
 
 class FoundFile(NamedTuple):

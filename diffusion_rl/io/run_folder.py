@@ -5,21 +5,28 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from PIL.Image import Image
 
 from diffusion_rl.errors import InputError
-from diffusion_rl.io.files import atomic, remove
+from diffusion_rl.io import layout
+from diffusion_rl.io.files import files_under, remove_leftovers
+from diffusion_rl.io.ledger import Ledger
 
 _LIBRARIES = "diffusion_rl torch torchvision diffusers transformers peft accelerate pydantic webdataset open_clip_torch"
 
 
 class RunFolder:
+    """Everything is written and deleted through the ledger, which protects what no run wrote."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
+        self.ledger = Ledger(self.path)
         self.config = self.path / "config.json"
         self.versions = self.path / "versions.json"
         self.notes = self.path / "notes.json"
@@ -30,9 +37,30 @@ class RunFolder:
         self.snapshots = self.path / "snapshots"
         self.export = self.path / "export"
 
-    def contents(self) -> list[Path]:
-        """Those of a run's own files and folders that exist."""
-        return [path for name, path in vars(self).items() if name != "path" and path.exists()]
+    def run_files(self) -> set[Path]:
+        """The files that are here and that a run wrote."""
+        written = self.ledger.owned() | layout.checkpoint_files(self.path)
+        return written & layout.reserved_files(self.path)
+
+    @property
+    def holds_a_run(self) -> bool:
+        return bool(self.run_files() - {self.ledger.path})
+
+    def check_no_foreign_files(self) -> None:
+        """A run's folder may hold other files, except under a run's own names. Any other folder must keep clear."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"output_dir: {self.path} is a file")
+        written = self.run_files()
+        foreign = (layout.named_like_a_runs if written else layout.reserved_files)(self.path) - written
+        if foreign:
+            raise InputError(
+                f"output_dir: {min(foreign)} was not written by a run, and lies where this one would write; "
+                "move it, or choose another folder"
+            )
+
+    def claim(self) -> None:
+        """Bring the ledger up to date with what is here."""
+        self.ledger.record(self.run_files())
 
     def stages(self) -> list["RunFolder"]:
         """The folders of the stages that the saved config names."""
@@ -43,36 +71,48 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The operating system releases the lock however the process ends."""
+        """The operating system releases the lock however the process ends. A run that never starts leaves nothing."""
+        lock = self.path / ".lock"
+        new_paths = [path for path in (lock, self.path, *self.path.parents) if not path.exists()]
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            held = FileLock(self.path / ".lock").acquire(timeout=0)
+            held = FileLock(lock).acquire(timeout=0)
         except Timeout:
             raise InputError(f"output_dir: another run is using {self.path}") from None
         except OSError as error:
             raise InputError(f"output_dir: cannot write to {self.path}: {error.strerror}") from None
-        with held:
-            yield
+        try:
+            with held:
+                yield
+        except InputError:
+            if lock in new_paths:
+                lock.unlink(missing_ok=True)
+            for path in new_paths:
+                with suppress(OSError):
+                    path.rmdir()
+            raise
 
     def clear(self) -> None:
         """Delete a run, and nothing else that the folder holds."""
-        for stage in self.stages():
-            stage.clear()
-        for path in self.contents():
-            remove(path)
+        if not self.holds_a_run:
+            return
+        self.claim()
+        for name in (*layout.FOLDERS, *layout.FILES):
+            if name != layout.LEDGER:
+                self.ledger.remove(self.path / name)
+        if files_under(self.path) == [self.ledger.path]:
+            self.ledger.path.unlink()
+            with suppress(OSError):
+                self.path.rmdir()
 
     def write_config(self, config: dict[str, Any]) -> None:
-        versions = {}
-        for name in _LIBRARIES.split():
-            with suppress(PackageNotFoundError):
-                versions[name] = version(name)
-        for path, content in ((self.config, config), (self.versions, versions)):
-            with atomic(path) as partial:
+        for path, content in ((self.config, config), (self.versions, _library_versions())):
+            with self.ledger.writing(path) as partial:
                 partial.write_text(json.dumps(content, indent=2) + "\n")
 
     def write_notes(self, notes: dict[str, Any]) -> None:
         """What the report needs that is in no other file: the previews' prompts and the evaluation's method."""
-        with atomic(self.notes) as partial:
+        with self.ledger.writing(self.notes) as partial:
             partial.write_text(json.dumps(notes, indent=2) + "\n")
 
     def read_notes(self) -> dict[str, Any]:
@@ -81,13 +121,16 @@ class RunFolder:
     def rewind(self, step: int) -> None:
         """Forget what came after `step`, and whatever a crash left half written."""
         for folder in (self.path, self.checkpoints, self.samples, self.snapshots):
-            for path in list(folder.glob(".partial-*")):
-                remove(path)
+            remove_leftovers(folder)
         for at, path in [*self.previews().items(), *_by_step(self.snapshots, "").items()]:
             if at > step:
-                remove(path)
-        with atomic(self.metrics) as partial:
+                self.ledger.remove(path)
+        with self.ledger.writing(self.metrics) as partial:
             partial.write_text("".join(json.dumps(row) + "\n" for row in self.read_metrics() if row["step"] <= step))
+
+    def write_picture(self, image: Image, path: Path) -> None:
+        with self.ledger.writing(path, durable=False) as partial:
+            image.save(partial, "PNG")
 
     def append_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         row = {"step": step, **{name: value if math.isfinite(value) else None for name, value in metrics.items()}}
@@ -115,9 +158,18 @@ class RunFolder:
         return self.snapshots / f"step-{step:08}"
 
 
+@cache
+def _library_versions() -> dict[str, str]:
+    versions = {}
+    for name in _LIBRARIES.split():
+        with suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    return versions
+
+
 def _by_step(folder: Path, suffix: str) -> dict[int, Path]:
     found = {}
     for path in sorted(folder.glob("step-*")):
-        if match := re.fullmatch(rf"step-(\d+){re.escape(suffix)}", path.name):
+        if match := re.fullmatch(rf"step-(\d{{8,}}){re.escape(suffix)}", path.name):
             found[int(match[1])] = path
     return found

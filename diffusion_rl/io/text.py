@@ -1,16 +1,15 @@
 """Reading text files as editors, spreadsheets and shells save them."""
 
-import logging
 import re
 import unicodedata
 from pathlib import Path
 
 from charset_normalizer import from_bytes
 
-from diffusion_rl import limits
+from diffusion_rl import limits, redaction
 from diffusion_rl.errors import InputError
 
-log = logging.getLogger(__name__)
+log = redaction.logger(__name__)
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _BYTE_ORDER_MARK = "\ufeff"

@@ -4,11 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+from diffusion_rl.config.locations import shareable
 from diffusion_rl.config.parsing import read_json
 from diffusion_rl.config.root import as_json
 from diffusion_rl.config.stage import Sections
 from diffusion_rl.errors import InputError
-from diffusion_rl.io.files import atomic
+from diffusion_rl.io.layout import EXPORT_MANIFEST
 from diffusion_rl.models.loading import load_model
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.schedulers import stock_scheduler
@@ -17,36 +18,35 @@ from diffusion_rl.models.weights import files
 from diffusion_rl.models.weights.delta import Weights, apply_delta, is_lora, is_whole, named_weights
 from diffusion_rl.models.weights.lora import merge_lora
 
-MANIFEST = "diffusion_rl.json"
+MANIFEST = EXPORT_MANIFEST
 FORMAT_VERSION = 1
 
 
 def write_export(
     folder: Path, config: Sections, model: DiffusionModel, delta: Weights, step: int, raw: Weights | None = None
 ) -> None:
-    """Write the weight delta. `raw` holds the trained weights as they were before averaging."""
+    """Write the weight delta into a new folder. `raw` holds the trained weights as they were before averaging."""
     has_lora = any(map(is_lora, delta))
     merges_lora = has_lora and not model.family.loads_lora
     whole = delta if merges_lora else {name: weight for name, weight in delta.items() if is_whole(name)}
-    with atomic(folder) as partial:
-        partial.mkdir()
-        if whole:
-            _write_pipeline(config, whole, partial)
-        elif config.scheduler.model_dump(exclude_none=True):
-            stock_scheduler(model.scheduler_config).save_pretrained(partial / "scheduler")
-        _write_adapters(delta, partial)
-        if raw and not all(map(is_whole, raw)):
-            (partial / "raw").mkdir()
-            _write_adapters(delta | raw, partial / "raw")
-        if has_lora and config.unet.lora and config.unet.lora.kohya_export:
-            files.write_kohya(delta, model.family.kohya_prefixes, partial / "kohya" / "lora.safetensors")
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            "step": step,
-            "lora_is_merged": merges_lora,
-            "config": as_json(config),
-        }
-        (partial / MANIFEST).write_text(json.dumps(manifest, indent=2))
+    folder.mkdir()
+    if whole:
+        _write_pipeline(config, whole, folder)
+    elif config.scheduler.model_dump(exclude_none=True):
+        stock_scheduler(model.scheduler_config).save_pretrained(folder / "scheduler")
+    _write_adapters(delta, folder)
+    if raw and not all(map(is_whole, raw)):
+        (folder / "raw").mkdir()
+        _write_adapters(delta | raw, folder / "raw")
+    if has_lora and config.unet.lora and config.unet.lora.kohya_export:
+        files.write_kohya(delta, model.family.kohya_prefixes, folder / "kohya" / "lora.safetensors")
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "step": step,
+        "lora_is_merged": merges_lora,
+        "config": shareable(as_json(config)),
+    }
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
 
 
 def _write_pipeline(config: Sections, delta: Weights, folder: Path) -> None:
@@ -64,9 +64,18 @@ def _write_pipeline(config: Sections, delta: Weights, folder: Path) -> None:
     index: dict[str, Any] = {"_class_name": model.family.pipeline}
     for name, component in components.items():
         component.save_pretrained(folder / name)
+        _remove_local_paths(folder / name)
         library = type(component).__module__.partition(".")[0]
         index[name] = [library, type(component).__name__]
-    (folder / INDEX).write_text(json.dumps(index | model.family.settings, indent=2))
+    (folder / INDEX).write_text(json.dumps(index | shareable(model.family.settings), indent=2))
+
+
+def _remove_local_paths(component: Path) -> None:
+    """The libraries note in a component's config where it was loaded from."""
+    for path in component.glob("*config.json"):
+        config = json.loads(path.read_text())
+        origins = {name: config[name] for name in ("_name_or_path", "name_or_path") if name in config}
+        path.write_text(json.dumps(config | shareable(origins), indent=2))
 
 
 def _write_adapters(delta: Weights, folder: Path) -> None:

@@ -28,8 +28,9 @@ _FAMILIES: dict[str, Callable[[Source, Sections], DiffusionModel]] = {
 def load_model(config: Sections) -> DiffusionModel:
     """The checkpoint or a new network: frozen, in fp32, on the CPU, with no adapters."""
     model = _build(config) if config.unet.architecture else _load_pretrained(config)
-    if not config.model.t5 and model.family.pipeline != sd3.PIPELINE:
-        raise InputError("model.t5 applies to Stable Diffusion 3 alone")
+    t5_keys = config.model.changed("t5", "t5_tokens")
+    if t5_keys and model.family.pipeline != sd3.PIPELINE:
+        raise InputError(f"model.{t5_keys[0]} applies to Stable Diffusion 3 alone")
     if config.unet.lora and config.unet.lora.kohya_export and not model.family.kohya_prefixes:
         raise InputError("unet.lora.kohya_export applies to Stable Diffusion 1.x, 2.x and XL alone")
     if config.unet.gradient_checkpointing:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from diffusion_rl.config.locations import ELSEWHERE
 from diffusion_rl.config.model import ModelConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.hub import Repository
@@ -16,6 +17,11 @@ class Source(Repository):
     @classmethod
     def open(cls, config: ModelConfig) -> "Source":
         assert config.pretrained
+        if config.pretrained.startswith(ELSEWHERE):
+            raise InputError(
+                f"the base model is a local folder named {Path(config.pretrained).name}, whose place the export does "
+                "not record; give it with --set model.pretrained=FOLDER"
+            )
         folder = Path(config.pretrained)
         if config.revision and folder.is_dir():
             raise InputError(f"model.revision does not apply to the folder {folder}")

@@ -1,15 +1,15 @@
 """How much better each sample is than those that it is compared with."""
 
-import logging
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from diffusion_rl import redaction
 from diffusion_rl.config.trainers.policy import PolicySettings
 from diffusion_rl.functional import policy
 
-log = logging.getLogger(__name__)
+log = redaction.logger(__name__)
 
 
 class Advantages:

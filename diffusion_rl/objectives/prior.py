@@ -1,9 +1,9 @@
 """Class images for prior preservation."""
 
-import logging
 from itertools import count, islice
 from pathlib import Path
 
+from diffusion_rl import redaction
 from diffusion_rl.config.data import FolderConfig
 from diffusion_rl.config.stage import Stage
 from diffusion_rl.config.trainers.supervised import PriorConfig
@@ -18,7 +18,7 @@ from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.sampling.images import generate
 
-log = logging.getLogger(__name__)
+log = redaction.logger(__name__)
 
 
 def class_images(prior: PriorConfig, config: Stage, model: DiffusionModel, processes: Processes) -> ImageData:

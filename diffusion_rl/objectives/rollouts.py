@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count, groupby
 from typing import Any, NamedTuple
 
@@ -147,15 +148,19 @@ class Rollouts:
             histograms[f"rewards/{name}"] = column.tolist()
         return metrics, histograms
 
-    def state_dict(self) -> dict[str, Any]:
+    def freeze_state(self) -> Callable[[], dict[str, Any]]:
+        # Nothing is copied: while updates are left, no rollout replaces the samples that they need.
+        return partial(self._state_dict, self.advantages.history, self._updates_left)
+
+    def _state_dict(self, history: dict[str, list[float]], updates_left: int) -> dict[str, Any]:
         """Unfinished rollouts are saved in sample order, so that any number of processes can go on with them."""
-        state: dict[str, Any] = {"history": list(self.advantages.history.items())}
-        if self._updates_left:
+        state: dict[str, Any] = {"history": list(history.items())}
+        if updates_left:
             state["trajectories"] = {}
             for name in self._kept[self.own_samples[0]]:
                 own = torch.stack([self._kept[sample][name] for sample in self.own_samples])
                 state["trajectories"][name] = self.processes.gather(own)[self._sample_order]
-            state |= {"advantages": self._advantages, "updates_left": self._updates_left}
+            state |= {"advantages": self._advantages, "updates_left": updates_left}
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

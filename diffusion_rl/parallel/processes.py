@@ -1,7 +1,6 @@
 """How the processes of a run share work."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,7 +8,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from diffusion_rl.errors import RunError
+from diffusion_rl.parallel.signals import uninterrupted
+
 Item = TypeVar("Item")
+
+
+class PeerError(RunError):
+    """Another process failed or was stopped."""
+
+
+@dataclass(frozen=True)
+class _Failure:
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -34,9 +45,24 @@ class Processes:
         return torch.cat(self.gather_objects(tensor.detach().cpu()))
 
     def gather_objects(self, item: Item) -> list[Item]:
-        items: list[Any] = [item] * self.count
+        """Every process's item. Raises PeerError if one of them announces a failure instead."""
+        if self.count == 1:
+            return [item]
+        with uninterrupted():
+            items = self._exchange(item)
+            for found in items:
+                if isinstance(found, _Failure):
+                    raise PeerError(found.reason)
+        return items
+
+    def announce_failure(self, reason: str) -> None:
+        """Meet the other processes at whichever exchange they come to next, so that all can save together."""
         if self.count > 1:
-            dist.all_gather_object(items, item)
+            self._exchange(_Failure(reason))
+
+    def _exchange(self, item: object) -> list[Any]:
+        items: list[Any] = [None] * self.count
+        dist.all_gather_object(items, item)
         return items
 
     def sum(self, values: Mapping[str, float]) -> dict[str, float]:
@@ -50,18 +76,6 @@ class Processes:
     def first(self, item: Item | None) -> Item | None:
         """The item of the lowest rank that has one."""
         return next((found for found in self.gather_objects(item) if found is not None), None)
-
-    @contextmanager
-    def failing_together(self, kind: type[Exception]) -> Iterator[None]:
-        """If the block raises `kind` in any process, raise it in all, so that they can save together."""
-        own_error = None
-        try:
-            yield
-        except kind as error:
-            own_error = error
-        message = self.first(None if own_error is None else str(own_error))
-        if message is not None:
-            raise own_error or kind(message)
 
     def wait(self) -> None:
         self.gather_objects(None)

@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -15,7 +14,9 @@ from diffusion_rl.errors import InputError
 from diffusion_rl.io.http import StatusError, request
 from diffusion_rl.io.hub import Repository, loading
 from diffusion_rl.io.images import encode
+from diffusion_rl.io.threads import DaemonPool
 from diffusion_rl.parallel.precision import choose_dtype
+from diffusion_rl.redaction import remember
 
 _PARALLEL_REQUESTS = 8
 
@@ -58,15 +59,16 @@ class OpenAIEndpoint:
         self.url = config.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self.options = {"max_tokens": config.max_tokens, "temperature": 0}
         self.headers = {"Content-Type": "application/json"}
+        self._pool = DaemonPool(_PARALLEL_REQUESTS)
         if config.api_key_env:
             key = os.environ.get(config.api_key_env, "").strip()
             if not (key and key.isascii() and key.isprintable()):
                 raise InputError("the environment variable that captioner.api_key_env names does not hold a key")
+            remember(key)
             self.headers["Authorization"] = f"Bearer {key}"
 
     def __call__(self, images: list[Image], question: str) -> list[str]:
-        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-            return list(pool.map(lambda image: self._describe(image, question), images))
+        return list(self._pool.map(lambda image: self._describe(image, question), images))
 
     def _describe(self, image: Image, question: str) -> str:
         picture = "data:image/jpeg;base64," + base64.b64encode(encode(image, "JPEG", quality=95)).decode()

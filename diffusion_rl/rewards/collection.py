@@ -1,7 +1,7 @@
 """A list of rewards, checked and scored together."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from diffusion_rl.config.rewards import RewardConfig
 from diffusion_rl.errors import InputError, RewardError
 from diffusion_rl.io.images import Size
+from diffusion_rl.io.threads import DaemonPool
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.rewards.alignment import alignment_reward
 from diffusion_rl.rewards.base import Reward
@@ -30,6 +31,7 @@ _BUILT_IN: dict[str, Callable[[Any], Reward]] = {
     "caption_bertscore": alignment_reward,
 }
 _BATCHES_AHEAD = 4
+_SECONDS_TO_FINISH = 1
 
 
 class Rewards:
@@ -42,7 +44,7 @@ class Rewards:
         self._move_offloaded(torch.device("cpu"))
         # A new thread starts on GPU 0, whichever one its process uses.
         choose_gpu = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
-        self._pool = ThreadPoolExecutor(1, "reward", choose_gpu)
+        self._pool = DaemonPool(1, choose_gpu)
 
     def _move_offloaded(self, device: torch.device) -> None:
         for config, reward in zip(self.configs, self.rewards, strict=True):
@@ -112,7 +114,7 @@ class Rewards:
 class Scoring:
     """Scores batches in the background while the caller draws the next."""
 
-    def __init__(self, rewards: Rewards, pool: ThreadPoolExecutor, processes: Processes) -> None:
+    def __init__(self, rewards: Rewards, pool: DaemonPool, processes: Processes) -> None:
         self.rewards = rewards
         self.pool = pool
         self.processes = processes
@@ -131,13 +133,14 @@ class Scoring:
     def gather(self) -> Tensor:
         """[N, rewards] from all processes, in rank order."""
         parts = [torch.empty(0, len(self.rewards.names), dtype=torch.float64)]
-        with self.processes.failing_together(RewardError):
-            parts += [future.result() for future in self.pending]
+        parts += [future.result() for future in self.pending]
         return self.processes.gather(torch.cat(parts))
 
     def cancel(self) -> None:
         for future in self.pending:
             future.cancel()
+        # A thread that is inside torch when Python exits can abort the process.
+        wait([future for future in self.pending if future.running()], _SECONDS_TO_FINISH)
 
 
 def _load(config: RewardConfig, device: torch.device) -> Reward:

@@ -46,7 +46,10 @@ class CustomReward(Reward):
             inspect.signature(found).bind(*positional, **config.options)
         except TypeError as error:
             raise InputError(f"{config.type} does not fit its options: {error}") from None
-        self.scorer = found(**config.options) if is_class else partial(found, **config.options)
+        try:
+            self.scorer = found(**config.options) if is_class else partial(found, **config.options)
+        except Exception as error:
+            raise InputError(f"{config.type} could not be made: {type(error).__name__}: {error}") from error
         self.differentiable = getattr(found, _DIFFERENTIABLE)
         self.device = torch.device("cpu")
         if config.offload and not hasattr(self.scorer, "to"):

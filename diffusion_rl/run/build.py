@@ -1,6 +1,5 @@
 """From a stage's config to a trainer that is ready to run."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +7,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from diffusion_rl import redaction
 from diffusion_rl.config.data import WebDatasetConfig
 from diffusion_rl.config.stage import Sections, Stage
 from diffusion_rl.data.shards import check_pipes
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import seeded
+from diffusion_rl.io.hub import checksum
 from diffusion_rl.models.export import MANIFEST, read_adapters
 from diffusion_rl.models.loading import load_model
 from diffusion_rl.models.model import DiffusionModel
@@ -33,7 +34,7 @@ from diffusion_rl.sampling.images import check_settings
 from diffusion_rl.trainers.base import Trainer
 from diffusion_rl.trainers.loading import find_trainer
 
-log = logging.getLogger(__name__)
+log = redaction.logger(__name__)
 
 DeltaSource = Callable[[DiffusionModel], Weights]
 """Gives a weight delta for a freshly loaded model, whose names an export's file needs in order to be read."""
@@ -46,6 +47,7 @@ class PreparedTrainer:
     parameters: dict[str, nn.Parameter]
     start: Weights
     """The weight delta before the first update."""
+    base_fingerprints: dict[str, str]
 
 
 def check_commands(config: Sections, allow_pipe: bool) -> None:
@@ -77,6 +79,7 @@ def prepare_trainer(config: Stage, source: DeltaSource, parallel: Parallel, is_n
     model = load_model(config)
     check_settings(model, config.training_sample)
     check_settings(model, config.evaluation_sample)
+    base_fingerprints = {} if config.unet.architecture else _fingerprints(model)
     loaded = source(model)
     with seeded(config.seed, "adapters"):
         apply_delta(model, loaded)
@@ -102,7 +105,11 @@ def prepare_trainer(config: Stage, source: DeltaSource, parallel: Parallel, is_n
 
     place_model(model, config, parallel)
     trainer.prepare()
-    return PreparedTrainer(trainer, model, trained_weights(model), start)
+    return PreparedTrainer(trainer, model, trained_weights(model), start, base_fingerprints)
+
+
+def _fingerprints(model: DiffusionModel) -> dict[str, str]:
+    return {f"the base model's {name}": checksum(network) for name, network in model.networks.items()}
 
 
 def _changed_names(loaded: Weights, named: dict[str, nn.Parameter]) -> set[str]:

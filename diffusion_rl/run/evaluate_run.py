@@ -1,5 +1,7 @@
 """`diffusion-rl evaluate --run`: a run's result against its starting model."""
 
+from collections.abc import Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -7,17 +9,28 @@ import torch
 
 from diffusion_rl.config.evaluate import EvaluateConfig
 from diffusion_rl.config.loading import validate
+from diffusion_rl.config.parsing import apply_override
+from diffusion_rl.config.root import Config
 from diffusion_rl.evaluation.monitor import Monitor
 from diffusion_rl.run.build import check_commands, prepare_trainer
 from diffusion_rl.run.environment import launched
+from diffusion_rl.run.inputs import check_unredacted
 from diffusion_rl.run.results import result_checkpoint
 
 
-def evaluate_run(path: Path, options: dict[str, Any], allow_pipe: bool) -> dict[str, Any]:
-    """The scores and how they were made. `options` are keys of the `evaluate` section, over the run's own."""
+def evaluate_run(path: Path, options: dict[str, Any], overrides: Sequence[str], allow_pipe: bool) -> dict[str, Any]:
+    """The scores and how they were made. `options` are keys of the `evaluate` section, over the run's own.
+
+    `overrides` are KEY.PATH=VALUE for the saved config, and put back what was not saved or has moved.
+    """
     with launched() as parallel:
         checkpoint = result_checkpoint(path)
-        (stage,) = checkpoint.config().resolved_stages()
+        raw = deepcopy(checkpoint.index["config"])
+        for assignment in overrides:
+            apply_override(raw, assignment)
+        config = validate(Config, raw, str(checkpoint.path))
+        check_unredacted(config)
+        (stage,) = config.resolved_stages()
         check_commands(stage, allow_pipe)
         stage = stage.model_copy(update={"evaluate": _settings(stage.evaluate, options)})
         prepared = prepare_trainer(stage, lambda _model: checkpoint.start(), parallel, is_new_run=False)

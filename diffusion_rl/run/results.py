@@ -10,6 +10,7 @@ from diffusion_rl.engine.checkpoints import INDEX, Checkpoint, Checkpoints
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.run_folder import RunFolder
 from diffusion_rl.models.export import MANIFEST, has_pipeline, read_adapters, read_manifest
+from diffusion_rl.models.origins import full_location
 from diffusion_rl.run.build import DeltaSource
 
 
@@ -49,4 +50,6 @@ def open_result(path: Path) -> Result:
         raw["model"] |= {"pretrained": str(path), "revision": None}
         raw["unet"]["architecture"] = None
         raw["scheduler"] = {}
+    elif raw["model"]["pretrained"]:
+        raw["model"]["pretrained"] = full_location("model.pretrained", raw["model"]["pretrained"], path)
     return Result(validate(Config, raw, str(path / MANIFEST)), partial(read_adapters, path))

@@ -1,9 +1,9 @@
 """Where a run goes on from: which folder, which stage and which checkpoint."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+from diffusion_rl import redaction
 from diffusion_rl.config.changes import check_resumable, keep_evaluation_sampler
 from diffusion_rl.config.loading import validate
 from diffusion_rl.config.root import Config
@@ -16,10 +16,11 @@ from diffusion_rl.models.export import MANIFEST, has_pipeline, read_manifest
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.delta import Weights
 from diffusion_rl.run.build import DeltaSource
+from diffusion_rl.run.inputs import is_where_a_run_writes, run_folders
 from diffusion_rl.run.results import latest_checkpoint, open_result
 from diffusion_rl.trainers.loading import find_trainer
 
-log = logging.getLogger(__name__)
+log = redaction.logger(__name__)
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,16 @@ def remaining_work(config: Config, resume: bool, overwrite: bool) -> RemainingWo
         return RemainingWork(stages, None, _loaded_delta(config))
 
     checkpoints = [latest_checkpoint(earlier / stage.name) for stage in stages]
+    for stage, checkpoint in zip(stages, checkpoints, strict=True):
+        if checkpoint is None:
+            _check_nothing_was_exported(earlier / stage.name)
+    if not any(checkpoints):
+        _check_nothing_was_exported(earlier)
     stages = [_resumed(stage, checkpoint) for stage, checkpoint in zip(stages, checkpoints, strict=True)]
     first = _first_unfinished(stages, checkpoints)
     if checkpoints[first] is None:
+        if (earlier / MANIFEST).exists():
+            raise InputError(f"load.path: {earlier} is an export, which cannot be resumed; leave out load.resume")
         log.info("%s has no complete checkpoint yet, so it starts afresh", earlier / stages[first].name)
     handed_on = open_result(earlier / stages[first - 1].name).delta if first > 0 else _loaded_delta(config)
     return RemainingWork(stages[first:], checkpoints[first], handed_on)
@@ -49,27 +57,29 @@ def remaining_work(config: Config, resume: bool, overwrite: bool) -> RemainingWo
 def _earlier_run(config: Config, resume: bool, overwrite: bool) -> Path | None:
     """The folder to resume from, if any. Refuses to start on top of a run unless told to."""
     own = Path(config.output_dir)
-    stages = config.resolved_stages()
-    occupied = [path for part in (config, *stages) for path in RunFolder(part.output_dir).contents()]
+    holds_a_run = any(folder.holds_a_run for folder in run_folders(config))
     earlier = own if resume else None
-    if config.load and config.load.resume and not (resume and occupied):
+    if config.load and config.load.resume and not (resume and holds_a_run):
         earlier = _load_path(config)
         if not earlier.exists() and earlier.resolve() != own.resolve():
             raise InputError(f"load.path: {earlier} does not exist")
-    in_place = earlier is not None and earlier.resolve().is_relative_to(own.resolve())
+    in_place = earlier is not None and _is_part_of_the_run(earlier, config)
     if overwrite and in_place:
         raise InputError("--overwrite would delete the run that is being resumed")
-    for needed in filter(None, (stage.model.pretrained for stage in stages)):
-        if any(Path(needed).resolve().is_relative_to(path.resolve()) for path in occupied):
-            raise InputError(f"model.pretrained is inside output_dir, where this run would replace it: {needed}")
-    if occupied and not (overwrite or in_place):
+    if holds_a_run and not (overwrite or in_place):
         raise InputError(
-            f"output_dir: {own} already holds a run ({occupied[0].name}); continue it with --resume, replace it "
-            "with --overwrite, or choose another folder"
+            f"output_dir: {own} already holds a run; continue it with --resume, replace it with --overwrite, "
+            "or choose another folder"
         )
     if earlier:
         _check_same_stages(config, RunFolder(earlier))
     return earlier
+
+
+def _is_part_of_the_run(path: Path, config: Config) -> bool:
+    folders = run_folders(config)
+    is_a_folder = any(path.resolve() == folder.path.resolve() for folder in folders)
+    return is_a_folder or is_where_a_run_writes(path, folders)
 
 
 def _check_same_stages(config: Config, earlier: RunFolder) -> None:
@@ -85,13 +95,38 @@ def _check_same_stages(config: Config, earlier: RunFolder) -> None:
         raise InputError(f"cannot resume {earlier.path} with changed stages: they were {before}, and are now {now}")
 
 
+def _check_nothing_was_exported(folder: Path) -> None:
+    export = RunFolder(folder).export
+    if (export / MANIFEST).exists():
+        raise InputError(
+            f"{folder} has an export but no checkpoint, so resuming would train from the start and replace "
+            f"{export}. Use --overwrite for that, or start a new run from the export"
+        )
+
+
 def _resumed(stage: Stage, checkpoint: Checkpoint | None) -> Stage:
     if checkpoint is None:
         return stage
     saved = checkpoint.config()
     stage = keep_evaluation_sampler(stage, saved)
     check_resumable(saved, stage, find_trainer(stage.trainer_settings).settings, str(checkpoint.path))
+    _check_best_is_within_the_limit(stage, checkpoint)
     return stage
+
+
+def _check_best_is_within_the_limit(stage: Stage, latest: Checkpoint) -> None:
+    """The best checkpoint was chosen under the old `max_drift`, and is exported unless a better one comes."""
+    limit = stage.evaluate.max_drift if stage.evaluate else None
+    checkpoints = Checkpoints(latest.path.parent)
+    if not limit or not latest.best_step or latest.best_step not in checkpoints.steps():
+        return
+    drift = Checkpoint.open(checkpoints.path(latest.best_step)).index["state"]["progress"]["drift"]
+    if drift is None or drift > limit:
+        measured = "was not measured" if drift is None else f"is {drift:.4g}"
+        raise InputError(
+            f"evaluate.max_drift = {limit:g}: the drift of the best checkpoint so far, that of step "
+            f"{latest.best_step}, {measured}; keep the earlier limit, or start a new run"
+        )
 
 
 def _first_unfinished(stages: list[Stage], checkpoints: list[Checkpoint | None]) -> int:
@@ -135,6 +170,8 @@ def _loaded_delta(config: Config) -> DeltaSource | None:
 
     def delta(model: DiffusionModel) -> Weights:
         path = _load_path(config)
+        if _is_part_of_the_run(path, config):
+            raise InputError(f"load.path is inside output_dir, where this run writes its own files: {path}")
         if has_pipeline(path):
             raise InputError(f"load.path: {path} is a whole model; name it in model.pretrained instead")
         result = open_result(path)

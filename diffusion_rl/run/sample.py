@@ -54,6 +54,8 @@ def sample(request: SampleRequest) -> Path:
         raise InputError("--encoder needs --image")
     if request.prompts and request.images:
         raise InputError("give --prompt or --image, not both")
+    if request.output.is_file():
+        raise InputError(f"--output {request.output}: this is a file, not a folder")
     with launched() as parallel, explained_failures():
         result = open_result(request.source)
         config = _overridden(result.config, request.overrides)
@@ -99,10 +101,9 @@ def _overridden(config: Config, overrides: Sequence[str]) -> Config:
     sections = {"sample": config.evaluation_sample, "model": config.model, "train": config.train}
     raw = {name: section.model_dump(mode="json") for name, section in sections.items()}
     for assignment in overrides:
-        if not re.match(r"(sample\.\w+|model\.pretrained|train\.precision)=", assignment):
-            raise InputError(
-                f"--set {assignment}: only sample.*, model.pretrained and train.precision apply to sampling"
-            )
+        key = assignment.partition("=")[0]
+        if not re.fullmatch(r"sample\.\w+|model\.pretrained|train\.precision", key):
+            raise InputError(f"--set {key}: only sample.*, model.pretrained and train.precision apply to sampling")
         apply_override(raw, assignment)
     changed = {name: validate(type(section), raw[name], "--set", name) for name, section in sections.items()}
     return config.model_copy(update=changed)

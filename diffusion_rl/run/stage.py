@@ -1,10 +1,10 @@
 """Running one stage."""
 
-import logging
 from functools import partial
 
 import torch
 
+from diffusion_rl import redaction
 from diffusion_rl.config.root import as_json
 from diffusion_rl.config.stage import UNRANKED, Stage
 from diffusion_rl.config.tracker import WandbConfig
@@ -30,7 +30,7 @@ from diffusion_rl.run.build import DeltaSource, configured_delta, prepare_traine
 from diffusion_rl.tracking.base import Tracker
 from diffusion_rl.tracking.console import ConsoleTracker
 
-log = logging.getLogger(__name__)
+log = redaction.logger(__name__)
 
 
 class StageRun:
@@ -55,7 +55,8 @@ class StageRun:
         ema = Ema(parameters, config.train.ema) if config.train.ema else None
         self.state = TrainingState(trainer, optimizer, ema)
         self.timetable = Timetable(config, trainer)
-        self.recorder = Recorder(config, self.folder, self._tracker(), self.processes)
+        fingerprints = self.prepared.base_fingerprints | trainer.fingerprints()
+        self.recorder = Recorder(config, self.folder, self._tracker(), fingerprints, self.processes)
 
         self.preview_inputs = preview_inputs(config, trainer) if config.sample.previews else None
         self.monitor = None
@@ -111,6 +112,7 @@ class StageRun:
             self.state.restore(self.checkpoint)
             self.recorder.resumed_from(self.state.progress)
             log.info("resuming from %s", self.checkpoint.path)
+            _warn_of_changes(self.checkpoint, self.recorder.fingerprints)
         self.processes.wait()
         if self.processes.is_main:
             self._prepare_folder()
@@ -120,6 +122,7 @@ class StageRun:
     def _prepare_folder(self) -> None:
         checkpoints = self.recorder.checkpoints
         last_kept_step = self.checkpoint.step if self.checkpoint else -1
+        self.folder.claim()
         self.folder.write_config(as_json(self.config))
         self.folder.rewind(last_kept_step)
         checkpoints.set_aside_after(last_kept_step)
@@ -134,6 +137,12 @@ class StageRun:
             "evaluation": self.monitor.method() if self.monitor else {},
         }
         self.folder.write_notes(notes)
+
+
+def _warn_of_changes(checkpoint: Checkpoint, fingerprints: dict[str, str]) -> None:
+    changed = [name for name, saved in checkpoint.fingerprints.items() if fingerprints.get(name) != saved]
+    if changed:
+        log.warning("%s changed since the checkpoint was saved, so this is not the same run", " and ".join(changed))
 
 
 def _starting_delta(

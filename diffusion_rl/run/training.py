@@ -2,45 +2,54 @@
 
 import gc
 import logging
-import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
+from diffusion_rl import redaction
+from diffusion_rl.config.loading import validate
 from diffusion_rl.config.plan import check_process_count
 from diffusion_rl.config.root import Config, as_json
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.report import summarize, write_report
-from diffusion_rl.io.files import atomic
+from diffusion_rl.io.files import remove_leftovers
 from diffusion_rl.io.run_folder import RunFolder
 from diffusion_rl.models.weights.delta import Weights
 from diffusion_rl.parallel.strategy import Parallel
 from diffusion_rl.run.build import DeltaSource, check_commands
 from diffusion_rl.run.environment import launched
 from diffusion_rl.run.failures import explained_failures
+from diffusion_rl.run.inputs import check_inputs, check_unredacted, run_folders
 from diffusion_rl.run.results import open_result
 from diffusion_rl.run.resuming import RemainingWork, remaining_work
 from diffusion_rl.run.stage import StageRun
 
-log = logging.getLogger(__name__)
+log = redaction.logger(__name__)
 
 
-def train(config: Config, *, resume: bool = False, overwrite: bool = False, allow_pipe: bool = False) -> Path:
+def train(
+    config: Config | dict[str, Any], *, resume: bool = False, overwrite: bool = False, allow_pipe: bool = False
+) -> Path:
     """Run `config` and return its export folder.
 
     `resume` continues the run in `output_dir` if there is one, `overwrite` replaces it, and `allow_pipe`
     lets `pipe:` URLs run their commands. Bad input raises InputError, and a failed run RunError.
     """
+    if not isinstance(config, Config):
+        config = validate(Config, config, "config")
     folder = RunFolder(config.output_dir)
     with launched() as parallel, explained_failures():
         processes = parallel.processes
+        check_unredacted(config)
         for stage in config.resolved_stages():
             check_process_count(stage, processes.count)
             check_commands(stage, allow_pipe)
+        check_inputs(config)
         with folder.locked() if processes.is_main else nullcontext():
             processes.wait()
             work = remaining_work(config, resume, overwrite)
+            processes.wait()  # all have read the folder before one writes in it
             if len(work.stages) > 1:
                 _check_all_stages(work, parallel)
             _run_stages(config, work, parallel, overwrite)
@@ -103,17 +112,21 @@ def _quiet() -> Iterator[None]:
 def _open_folder(config: Config, overwrite: bool) -> None:
     """Nothing is deleted or written until the new run is known to be able to start."""
     if overwrite:
-        for part in (config, *config.resolved_stages()):
-            RunFolder(part.output_dir).clear()
-    RunFolder(config.output_dir).write_config(as_json(config))
+        for folder in reversed(run_folders(config)):
+            folder.clear()
+    folder = RunFolder(config.output_dir)
+    folder.claim()
+    remove_leftovers(folder.path)
+    folder.write_config(as_json(config))
 
 
 def _finish(config: Config) -> None:
     folder = RunFolder(config.output_dir)
     stages = config.resolved_stages()
     if config.stages:  # each stage's export holds all that came before it
-        with atomic(folder.export) as partial:
-            shutil.copytree(RunFolder(stages[-1].output_dir).export, partial, copy_function=_link_or_copy)
+        last = RunFolder(stages[-1].output_dir)
+        with folder.ledger.writing(folder.export) as partial:
+            last.ledger.link_files(last.export, partial)
         write_report(folder)
     for stage in stages:
         own = RunFolder(stage.output_dir)
@@ -124,10 +137,3 @@ def _finish(config: Config) -> None:
         if own.comparison.exists():
             log.info("%sBefore and after: %s", prefix, own.comparison)
     log.info("Export: %s\nReport: %s", folder.export, folder.report)
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)

@@ -1,6 +1,5 @@
 """A progress bar on a terminal, and plain lines elsewhere."""
 
-import logging
 import math
 import sys
 import time
@@ -10,10 +9,11 @@ from datetime import timedelta
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
+from diffusion_rl import redaction
 from diffusion_rl.tracking.base import Tracker
 from diffusion_rl.tracking.messages import on_terminal, terminal
 
-log = logging.getLogger(__name__)
+log = redaction.logger(__name__)
 
 # The metrics that the progress line shows, in this order, with their labels.
 _LABELS = {"reward/mean": "reward", "loss": "loss", "kl": "kl"}

@@ -1,8 +1,8 @@
 """Weights & Biases. Its failures are reported and never end training."""
 
-import logging
 import os
 import secrets
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,18 +11,25 @@ from typing import Any
 import wandb
 from PIL.Image import Image
 
+from diffusion_rl import redaction
 from diffusion_rl.config.root import as_json
 from diffusion_rl.config.stage import Stage
 from diffusion_rl.config.tracker import WandbConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.tracking.base import Tracker
 
-log = logging.getLogger(__name__)
+log = redaction.logger(__name__)
 
 
-def _without_key(error: Exception) -> str:
-    key = os.environ.get("WANDB_API_KEY", "").strip()
-    return str(error).replace(key, "***") if key else str(error)
+@contextmanager
+def _command_line_hidden() -> Iterator[None]:
+    """wandb uploads the arguments, and any `--set` may hold a secret."""
+    arguments = sys.argv
+    sys.argv = arguments[:1]
+    try:
+        yield
+    finally:
+        sys.argv = arguments
 
 
 class WandbTracker(Tracker):
@@ -41,7 +48,7 @@ class WandbTracker(Tracker):
         except Exception as error:
             if action not in self._failed:
                 self._failed.add(action)
-                log.warning("wandb could not %s; training goes on: %s", action, _without_key(error))
+                log.warning("wandb could not %s; training goes on: %s", action, error)
 
     def _run_name(self) -> str:
         if not self.settings.name:
@@ -54,7 +61,7 @@ class WandbTracker(Tracker):
         self.run_id = run_id or secrets.token_hex(6)
         settings = self.settings
         offline = settings.offline or os.environ.get("WANDB_MODE") == "offline"
-        with self._trying("start"):
+        with self._trying("start"), _command_line_hidden():
             self.run = wandb.init(
                 project=settings.project,
                 entity=settings.entity,
@@ -65,7 +72,8 @@ class WandbTracker(Tracker):
                 dir=self.config.output_dir,
                 settings=wandb.Settings(console="off", login_timeout=30),
             )
-            self.run.config.update(as_json(self.config) | settings.extra, allow_val_change=True)
+            config = as_json(self.config)
+            self.run.config.update(config | config["tracker"]["extra"], allow_val_change=True)
             # The step is a metric of our own, because wandb drops what a resumed run logs to an earlier step.
             self.run.define_metric("*", step_metric="step")
         self.console.start(step, total, run_id)
@@ -105,4 +113,4 @@ def download_run(path: str, folder: Path) -> Path:
         artifact = wandb.Api().artifact(f"{project}/checkpoint-{run_id}:latest")
         return Path(artifact.download(str(folder / artifact.digest)))
     except Exception as error:
-        raise InputError(f"load.path: no checkpoint could be fetched from {path}: {_without_key(error)}") from None
+        raise InputError(f"load.path: no checkpoint could be fetched from {path}: {error}") from None

@@ -1,7 +1,7 @@
 """The interface between a trainer and the loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -81,9 +81,30 @@ class Trainer(ABC):
         prompts = self.config.sample.preview_prompts or [""]
         yield Inputs([prompts[index % len(prompts)] for index in range(count)])
 
+    def fingerprints(self) -> dict[str, str]:
+        """A hash of each part of the data, by its name in a sentence. Resuming warns of those that changed."""
+        return {}
+
     def state_dict(self) -> dict[str, Any]:
         """Tensors and JSON values to resume from. Every process is called, and the first one's are saved."""
         return {}
 
+    def freeze_state(self) -> Callable[[], dict[str, Any]]:
+        """A function that gives the present `state_dict` later, if the next update is broken off.
+
+        It is called after every update, so a trainer with a large state should put off the copying.
+        """
+        state = _copied(self.state_dict())
+        return lambda: state
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take what `state_dict` gave. Called after `prepare`."""
+
+
+def _copied(state: Any) -> Any:
+    """Unlike deepcopy, this also takes tensors that are part of a graph."""
+    if isinstance(state, Tensor):
+        return state.detach().clone()
+    if isinstance(state, dict):
+        return {name: _copied(value) for name, value in state.items()}
+    return [_copied(item) for item in state] if isinstance(state, list | tuple) else state

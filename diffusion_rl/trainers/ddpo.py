@@ -1,6 +1,6 @@
 """Denoising diffusion policy optimisation (Black et al. 2023), with optional groups and a step window."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -86,7 +86,10 @@ class DDPOTrainer(RewardedTrainer):
         return terms
 
     def state_dict(self) -> dict[str, Any]:
-        return self.rollouts.state_dict()
+        return self.freeze_state()()
+
+    def freeze_state(self) -> Callable[[], dict[str, Any]]:
+        return self.rollouts.freeze_state()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rollouts.load_state_dict(state)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from diffusion_rl.config.trainers.rewarded import RewardedSettings
+from diffusion_rl.io.files import hash_texts
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.weights.trainable import network_parameters
 from diffusion_rl.objectives.prompts import Prompts
@@ -33,6 +34,9 @@ class RewardedTrainer(Trainer):
     def guide(self, inputs: Inputs) -> GuidedModel:
         """The model as rollouts guide it."""
         return guide(self.model, self.config.training_sample, inputs, cache=True)
+
+    def fingerprints(self) -> dict[str, str]:
+        return {"the prompts": hash_texts(self.prompts.training)}
 
     def held_out(self, count: int) -> Iterator[Inputs]:
         yield self.prompts.held_out(count)

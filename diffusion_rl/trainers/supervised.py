@@ -128,6 +128,9 @@ class SupervisedTrainer(Trainer):
             if batch := list(islice(examples, len(rows))):
                 yield to_inputs(self.captioned(batch, seeds(rows[: len(batch)], self.config.seed, "held out")))
 
+    def fingerprints(self) -> dict[str, str]:
+        return self.data.fingerprints()
+
     def state_dict(self) -> dict[str, Any]:
         return {"data": self.data.state_dict(), **self.timesteps.state_dict()}
 

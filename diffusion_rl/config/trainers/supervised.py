@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from diffusion_rl.config.base import REQUIRED, Count, Name, NonNegative, Off, Positive, Prompt, Section, key
+from diffusion_rl.config.base import REQUIRED, Count, NonNegative, Off, Positive, Prompt, Section, key
+from diffusion_rl.config.locations import Location
 from diffusion_rl.config.sample import SamplerChanges
 from diffusion_rl.config.trainers.base import TrainerSettings
 
@@ -14,7 +15,7 @@ class PriorConfig(Section):
     """Prior preservation (Ruiz et al. 2022): a second loss on pictures of the subject's class."""
 
     prompt: Prompt = key(REQUIRED, "Caption of the class images.")
-    path: Name = key(REQUIRED, "Their folder. Missing images are generated into it once.")
+    path: Location = key(REQUIRED, "Their folder. Missing images are generated into it once.")
     images: Count = key(100, "How many it should hold.")
     weight: Positive = key(1.0, "Weight of their loss.")
 

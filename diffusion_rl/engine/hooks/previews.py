@@ -1,5 +1,6 @@
 """Image grids from fixed seeds."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +13,7 @@ from diffusion_rl.engine.recorder import Recorder
 from diffusion_rl.engine.state import Progress
 from diffusion_rl.engine.timetable import Timetable
 from diffusion_rl.functional.randomness import seeds
-from diffusion_rl.io.images import grid, labelled, save_png, to_pil
+from diffusion_rl.io.images import grid, labelled, to_pil
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.parallel.processes import Processes
@@ -47,7 +48,7 @@ class Previews(Hook):
         if self.processes.is_main:
             columns = min(_COLUMNS, len(images))
             shown = images if self.inputs.images is None else _below(self.inputs.images, images, columns)
-            save_png(grid(shown, columns), self.recorder.folder.preview(step))
+            self.recorder.folder.write_picture(grid(shown, columns), self.recorder.folder.preview(step))
             self.recorder.tracker.log_images(step, to_pil(images), self.inputs.prompts)
 
     def _draw(self) -> Tensor:
@@ -61,9 +62,15 @@ class Previews(Hook):
         """Put the first preview above that of the exported step."""
         folder = self.recorder.folder
         step = progress.best_step if self.config.exports_best else progress.step
-        if self.processes.is_main and step and folder.preview(0).exists() and folder.preview(step).exists():
-            with Image.open(folder.preview(0)) as before, Image.open(folder.preview(step)) as after:
-                save_png(labelled({"before": before, f"after {step} updates": after}), folder.comparison)
+        if not (self.processes.is_main and step):
+            return
+        # Either preview may be missing or damaged.
+        with (
+            suppress(OSError, SyntaxError),
+            Image.open(folder.preview(0)) as before,
+            Image.open(folder.preview(step)) as after,
+        ):
+            folder.write_picture(labelled({"before": before, f"after {step} updates": after}), folder.comparison)
 
 
 def _below(real: Tensor, drawn: Tensor, columns: int) -> Tensor:

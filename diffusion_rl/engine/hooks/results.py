@@ -1,10 +1,10 @@
 """Hooks that write what users take away: exports and the report."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from diffusion_rl import redaction
 from diffusion_rl.config.stage import Stage
 from diffusion_rl.engine.checkpoints import Checkpoint, TrainedWeights
 from diffusion_rl.engine.hooks.base import Assessment, Hook
@@ -16,7 +16,7 @@ from diffusion_rl.models.export import write_export
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.parallel.processes import Processes
 
-log = logging.getLogger(__name__)
+log = redaction.logger(__name__)
 
 
 @dataclass
@@ -33,6 +33,7 @@ class Exports(Hook):
     def publish(self, assessment: Assessment) -> None:
         step = assessment.progress.step
         if self.timetable.is_due("snapshot", step):
+            self.state.check_health()
             self._write(self.recorder.folder.snapshot(step), self.state.weights(), step)
 
     def finish(self, progress: Progress) -> None:
@@ -56,7 +57,9 @@ class Exports(Hook):
             return
         result = {name: weight.cpu() for name, weight in weights.result.items()}
         raw = {name: weight.cpu() for name, weight in weights.raw.items()} if weights.average else None
-        write_export(folder, self.config, self.model, self.recorder.checkpoints.start() | result, step, raw)
+        delta = self.recorder.checkpoints.start() | result
+        with self.recorder.folder.ledger.writing(folder) as partial:
+            write_export(partial, self.config, self.model, delta, step, raw)
 
 
 @dataclass

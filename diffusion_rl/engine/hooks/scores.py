@@ -1,18 +1,18 @@
 """Hooks that score the model, and act on the scores."""
 
-import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from diffusion_rl.engine.accumulation import mean_terms
+from diffusion_rl import redaction
+from diffusion_rl.engine.accumulation import accumulate
 from diffusion_rl.engine.hooks.base import Assessment, Hook
 from diffusion_rl.engine.state import Progress
 from diffusion_rl.engine.timetable import Timetable
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.trainers.base import Trainer
 
-log = logging.getLogger(__name__)
+log = redaction.logger(__name__)
 
 
 @dataclass
@@ -64,7 +64,8 @@ class Validation(Hook):
         if not self.timetable.is_due_or_an_end("validate", assessment.progress.step):
             return
         if batches := self.trainer.validation():
-            assessment.scores["validation/loss"] = mean_terms(self.trainer, batches, self.processes)["loss"]
+            terms = self.processes.sum(accumulate(self.trainer, batches))
+            assessment.scores["validation/loss"] = terms["loss"]
 
 
 class KeepBest(Hook):

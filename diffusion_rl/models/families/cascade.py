@@ -1,6 +1,7 @@
 """The image-embedding decoder of DALL-E 2 (Ramesh et al. 2022): a UNet that sees an embedding, then upsamplers."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from diffusion_rl.models.denoiser import Denoiser
 from diffusion_rl.models.families.unets import build_unet
 from diffusion_rl.models.inputs import Condition, Inputs
 from diffusion_rl.models.model import DiffusionModel, Family
+from diffusion_rl.models.origins import full_location
 from diffusion_rl.models.schedulers import NEW_MODEL, resolve_scheduler
 from diffusion_rl.models.source import Source
 from diffusion_rl.vision.loading import load_vision
@@ -115,6 +117,9 @@ def load(source: Source, config: Sections) -> DiffusionModel:
     unets = [source.network(UNet2DConditionModel, "unet_0")]
     unets += [source.network(UNet2DModel, f"unet_{number}") for number in range(1, count)]
     settings = {name: index[name] for name in _SETTINGS}
+    if settings["image_encoder"]:
+        key = "unet.architecture.image_encoder"
+        settings["image_encoder"] = full_location(key, settings["image_encoder"], Path(source.name))
     return _chained(unets, resolve_scheduler(source.scheduler(), config.scheduler), settings)
 
 

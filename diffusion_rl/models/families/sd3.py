@@ -20,7 +20,6 @@ from diffusion_rl.models.text.conditioner import TextConditioner
 from diffusion_rl.models.text.t5 import T5Encoder
 
 PIPELINE = "StableDiffusion3Pipeline"
-_T5_TOKENS = 256
 
 
 class SD3Transformer(Denoiser):
@@ -35,9 +34,10 @@ class SD3Transformer(Denoiser):
 class SD3Conditioner(TextConditioner):
     """CLIP's tokens, padded to the transformer's `width`, and then T5's, which are zero if it is left out."""
 
-    def __init__(self, text: dict[str, ClipEncoder], t5: T5Encoder | None, width: int) -> None:
+    def __init__(self, text: dict[str, ClipEncoder], t5: T5Encoder | None, t5_tokens: int, width: int) -> None:
         super().__init__(text)
         self.t5 = t5
+        self.t5_tokens = t5_tokens
         self.width = width
         self.dtype = torch.float32
 
@@ -45,7 +45,7 @@ class SD3Conditioner(TextConditioner):
         outputs = [encoder(prompts, output_hidden_states=True) for encoder in self.text.values()]
         clip = torch.cat([output.hidden_states[-2] for output in outputs], dim=-1)
         clip = F.pad(clip, (0, self.width - clip.shape[-1]))
-        t5 = self.t5(prompts, _T5_TOKENS) if self.t5 else clip.new_zeros(len(prompts), _T5_TOKENS, self.width)
+        t5 = self.t5(prompts, self.t5_tokens) if self.t5 else clip.new_zeros(len(prompts), self.t5_tokens, self.width)
         text = torch.cat([clip, t5], dim=1).to(self.dtype)
         return {"text": text, "pooled": torch.cat([output.text_embeds for output in outputs], dim=-1)}
 
@@ -70,7 +70,7 @@ def load(source: Source, config: Sections) -> DiffusionModel:
     }
     t5 = T5Encoder.load(source, "_3") if config.model.t5 and source.has("text_encoder_3") else None
     transformer = source.network(SD3Transformer2DModel, "transformer")
-    conditioner = SD3Conditioner(text, t5, transformer.config.joint_attention_dim)
+    conditioner = SD3Conditioner(text, t5, config.model.t5_tokens, transformer.config.joint_attention_dim)
     absent = {} if t5 else {"text_encoder_3": [None, None], "tokenizer_3": [None, None]}
     family = Family(PIPELINE, absent, loads_tokens=False)
     denoiser = SD3Transformer(transformer, "transformer")

@@ -1,6 +1,5 @@
 """A CLIP text encoder with its tokenizer and any placeholders added to them."""
 
-import logging
 import re
 from itertools import pairwise
 from typing import Any
@@ -9,12 +8,13 @@ import torch
 from torch import Generator, Tensor, nn
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
+from diffusion_rl import redaction
 from diffusion_rl.config.model import TextEncoderConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.hub import Repository
 from diffusion_rl.models.source import Source
 
-log = logging.getLogger(__name__)
+log = redaction.logger(__name__)
 
 
 class ClipEncoder:

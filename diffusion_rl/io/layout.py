@@ -1,0 +1,88 @@
+"""The names under which a run writes, by which its files are told from others."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from diffusion_rl.io.files import files_under
+
+LEDGER = "written.json"
+CHECKPOINT_INDEX = "checkpoint.json"
+EXPORT_MANIFEST = "diffusion_rl.json"
+
+FILES = (LEDGER, "config.json", "versions.json", "notes.json", "metrics.jsonl", "report.html")
+FOLDERS = ("export", "snapshots", "samples", "checkpoints")
+
+_CHECKPOINT = r"checkpoint\.json|(weights|average|state)\.safetensors"
+_ADAPTER = r"(raw/)?(pytorch_lora_weights|learned_embeds(-[\w-]*)?)\.safetensors|kohya/lora\.safetensors"
+_COMPONENT = r"(unet|transformer|vae|text_encoder|tokenizer|scheduler)(_\d+)?"
+_COMPONENT_FILE = (
+    r"(scheduler_|tokenizer_)?config\.json|(tokenizer|vocab|special_tokens_map|added_tokens)\.json|merges\.txt"
+    r"|spiece\.model|(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+)
+_EXPORT = rf"(diffusion_rl|model_index)\.json|{_ADAPTER}|{_COMPONENT}/({_COMPONENT_FILE})"
+_IN_FOLDERS = re.compile(
+    rf"checkpoints/(start\.safetensors|step-\d{{8,}}(\.superseded)?/({_CHECKPOINT}))"
+    r"|samples/(step-\d{8,}|before-after)\.png"
+    rf"|(?P<export>export|snapshots/step-\d{{8,}})/({_EXPORT})"
+)
+
+
+def is_index(file: Path) -> bool:
+    """Whether `file` is the one that marks a checkpoint or an export complete."""
+    return file.name in (CHECKPOINT_INDEX, EXPORT_MANIFEST)
+
+
+def reserved_files(folder: Path) -> set[Path]:
+    """Everything that lies under one of a run folder's own top-level names, whoever wrote it."""
+    return {file for name in (*FILES, *FOLDERS) for file in files_under(folder / name)}
+
+
+def named_like_a_runs(folder: Path) -> set[Path]:
+    """The files that a run would write over or take for its own, whoever wrote them."""
+    found = set()
+    for file in reserved_files(folder):
+        name = file.relative_to(folder).as_posix()
+        if name in FOLDERS or name.split("/")[0] in FILES or _IN_FOLDERS.fullmatch(name):
+            found.add(file)
+    return found
+
+
+def checkpoint_files(folder: Path) -> set[Path]:
+    """The files of checkpoints whose index lists them, which shows that a run wrote them, here or elsewhere."""
+    found = set()
+    for index in folder.glob(f"checkpoints/step-*/{CHECKPOINT_INDEX}"):
+        if {"format_version", "files", "sha256"} <= _json_object(index).keys():
+            found |= {folder / "checkpoints/start.safetensors", *files_under(index.parent)}
+    return found & named_like_a_runs(folder)
+
+
+def unrecorded_run_files(folder: Path) -> set[Path]:
+    """The files of a run from before runs kept a record. A folder that holds no such run has none."""
+    checkpoints = checkpoint_files(folder)
+    config = _json_object(folder / "config.json")
+    is_resolved = {"output_dir", "load"} <= config.keys() and ("stages" in config or "tracker" in config)
+    if not (is_resolved and (checkpoints or "torch" in _json_object(folder / "versions.json"))):
+        return checkpoints
+    return {file for file in named_like_a_runs(folder) if _could_be_the_runs(file, folder)}
+
+
+def _could_be_the_runs(file: Path, folder: Path) -> bool:
+    name = file.relative_to(folder).as_posix()
+    match = _IN_FOLDERS.fullmatch(name)
+    if match is None:
+        return name in FILES and name != LEDGER
+    if match["export"] is None:
+        return True
+    # An export has one `learned_embeds.safetensors` or several with longer names, and never both.
+    is_a_copy = file.name.startswith("learned_embeds-") and file.with_name("learned_embeds.safetensors").exists()
+    return (folder / match["export"] / EXPORT_MANIFEST).exists() and not is_a_copy
+
+
+def _json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text())
+    except (OSError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}
