@@ -10,7 +10,7 @@ import torch
 from hypothesis import settings
 
 from tests import tiny
-from tests.helpers import ROOT, write_pictures
+from tests.helpers import ROOT, write_pairs, write_pictures
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -70,7 +70,9 @@ def editable(built, tmp_path):
 
 @pytest.fixture(scope="session")
 def pictures(tmp_path_factory):
-    return str(write_pictures(tmp_path_factory.mktemp("pictures"), 10))
+    folder = tmp_path_factory.mktemp("data")
+    write_pairs(folder / "pairs", 10)  # where `tiny.config` looks for them
+    return str(write_pictures(folder / "pictures", 10))
 
 
 @pytest.fixture

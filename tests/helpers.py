@@ -142,6 +142,18 @@ def write_pictures(folder, count, first=0, size=(16, 16)):
     return folder
 
 
+def write_pairs(folder, count):
+    """Pairs in which the brighter picture is chosen."""
+    (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
+    with (folder / "metadata.jsonl").open("w") as table:
+        for index in range(count):
+            names = {"chosen": f"{index}-chosen.png", "rejected": f"{index}-rejected.png"}
+            picture(index).point(lambda x: 128 + x // 2).save(folder / names["chosen"])
+            picture(index + count).point(lambda x: x // 2).save(folder / names["rejected"])
+            print(json.dumps({"prompt": f"cat {index}", **names}), file=table)
+    return folder
+
+
 def write_tar(path, members):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with tarfile.open(path, "w") as archive:

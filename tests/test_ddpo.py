@@ -1,3 +1,4 @@
+import math
 from collections import Counter
 from dataclasses import replace
 from itertools import islice
@@ -8,8 +9,20 @@ from torch.testing import assert_close
 
 from diffusion_rl import InputError
 from diffusion_rl.functional.randomness import normal, seeds
+from diffusion_rl.objectives.advantages import Advantages
 from tests import plugins
-from tests.helpers import assert_same, build, column, distance, first_batch, stock_image, stock_pipeline, train, weights
+from tests.helpers import (
+    assert_same,
+    build,
+    column,
+    distance,
+    first_batch,
+    parse,
+    stock_image,
+    stock_pipeline,
+    train,
+    weights,
+)
 
 FAST = {"group_size": 4, "window": {"size": 2}}
 SGD = {"optimizer": "SGD", "lr": 1.0, "max_grad_norm": False}
@@ -156,3 +169,50 @@ def test_advantages_are_clipped(make):
     free = advantages(100)
     assert free.abs().max() > 0.5
     assert_close(advantages(0.5), free.clamp(-0.5, 0.5))
+
+
+def test_normalised_ratios_give_every_noise_level_a_like_say(make):
+    def spread(normalize):
+        """The largest gradient on the network's output over the smallest, among one trajectory's steps."""
+        options = {"normalize_ratio": normalize, "samples_per_epoch": 2}
+        sizes = {"batch_size": 2, "micro_batch_size": 64}
+        trainer, outputs = (
+            build(make("ddpo", trainer=options, sample={"steps": 10, "guidance_scale": 1}, train=sizes)).trainer,
+            [],
+        )
+        batch = first_batch(trainer)
+        trainer.model.denoiser.network.register_forward_hook(lambda _, __, output: outputs.append(output.sample))
+        terms = trainer.loss(batch)
+        assert terms["ratio_deviation"].max() < 1e-5
+        norms = torch.autograd.grad(terms["loss"].sum(), outputs[0])[0].flatten(1).norm(dim=1)
+        return norms.max() / norms.min()
+
+    assert spread(True) < 3 and spread(False) > 10
+
+
+def test_cps_is_the_rollouts_step_and_needs_a_flow(make):
+    trainer = build(make("ddpo", "sd3", trainer={"flow_step": "cps"}, sample={"eta": 1.0})).trainer
+    batch = first_batch(trainer)
+    noise_level = trainer.sampler.timesteps[1] / 1000  # at eta 1, all of the next sample's noise is fresh
+    entropy = float(noise_level.log()) + 0.5 * math.log(2 * math.pi * math.e)
+    assert float(batch.old_log_prob.mean()) == pytest.approx(-entropy, abs=0.07)
+    with pytest.raises(InputError, match="flow_step has no effect"):
+        build(make("ddpo", trainer={"flow_step": "cps"}))
+
+
+def test_rewards_are_standardised_within_each_group(make):
+    rewards = [{"type": "tests.plugins:brightness"}, {"type": "tests.plugins:redness"}]
+    options = {"rewards": rewards, "normalize_rewards": "group", "group_size": 2, "advantage_scale": "rollout"}
+    scores = torch.tensor([[0, 0], [1, 1], [0, 5], [900, 4], [7, 3], [7.1, 3]]).double()
+    advantages = Advantages(parse(make("ddpo", trainer=options)).trainer)(scores, [""] * 6)
+    assert_close(advantages, torch.tensor([-2.0, 2, 0, 0, -1, 1]) / (10 / 6) ** 0.5, atol=1e-3, rtol=0)
+
+
+def test_the_reward_rises_with_ddim_and_a_lora(make):
+    """The paper's own path. With little noise at the last level, even a random noise predictor can steer."""
+    raw = make(
+        "ddpo", "pixel", scheduler={"num_train_timesteps": 30, "beta_end": 0.1}, sample={"batch_size": 64, "size": 4}
+    )
+    settings = {"max_steps": 20, "batch_size": 64, "micro_batch_size": 128, "lr": 0.02}
+    run = train(raw, trainer={"samples_per_epoch": 64}, train=settings, evaluate={"samples": 32, "metrics": []})
+    assert column(run, "eval/reward_gain")[-1] > 3 * column(run, "eval/reward_gain_stderr")[-1] > 0

@@ -25,6 +25,9 @@ CASES = [
     ("ddpo", "sd", {}),
     ("reward_backprop", "sd", {"last_steps": 2, "repeats": 1, "hinge": 1}),
     ("reward_backprop", "sd3", {"random_step": {}}),
+    ("ddpo", "sd3", {"flow_step": "cps", "normalize_ratio": True}),
+    ("nft", "sdxl", {}),
+    ("dpo", "sd3", {}),
     *(("sft", family, EVERYTHING) for family in ("sd", "sd3", "cascade")),
     ("textual_inversion", "sdxl", {}),
 ]
@@ -77,7 +80,7 @@ def test_a_step_leaves_no_tensor_on_the_cpu(make, monkeypatch, kind, family, opt
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("kind", ["ddpo", "reward_backprop", "sft", "textual_inversion"])
+@pytest.mark.parametrize("kind", ["ddpo", "reward_backprop", "nft", "dpo", "sft", "textual_inversion"])
 def test_what_trains_stays_fp32(make, kind, precision):
     raw = make(kind, train={"precision": precision, "ema": True, "max_steps": 2}, sample={"previews": 1, "steps": 2})
     train(raw, train={"max_steps": 1})

@@ -32,7 +32,7 @@ from tests.helpers import (
 STOCK = ["pixel", "sd", "sdxl", "sd3"]
 FOUR_STEPS = {"steps": 4}
 PAIRS = [
-    *((trainer, family) for trainer in ("ddpo", "reward_backprop", "sft") for family in STOCK),
+    *((trainer, family) for trainer in ("ddpo", "reward_backprop", "nft", "dpo", "sft") for family in STOCK),
     *(("textual_inversion", family) for family in ("sd", "sdxl")),
 ]
 

@@ -137,3 +137,12 @@ def test_norm_decay():
     assert rates.norm_decay_fraction(0.6, 1.1, 0.1, 1.0) == pytest.approx(0.5)
     assert rates.norm_decay_fraction(1e-4, 1e-4, 1e-4, 1.0) == 1
     assert_close(rates.decay_norms(torch.tensor([[3.0, 4.0]]), 1.0, 0.5), torch.tensor([[1.8, 2.4]]))
+
+
+def test_the_normalised_ratio_is_grpo_guards():
+    mean, old_mean, noise = torch.randn(3, 2, 3, 4, 4, dtype=torch.float64)
+    std = torch.tensor([0.1, 0.7], dtype=torch.float64).view(2, 1, 1, 1)
+    x = old_mean + std * noise
+    log_ratio = (Normal(mean, std).log_prob(x) - Normal(old_mean, std).log_prob(x)).mean((1, 2, 3))
+    bias = ((mean - old_mean) ** 2 / (2 * std**2)).mean((1, 2, 3))
+    assert_close(policy.normalized_log_ratio(mean, Gaussian(old_mean, std), x), std.flatten() * (log_ratio + bias))

@@ -59,12 +59,16 @@ def test_two_processes_equal_one(make, built):
         "split": make("ddpo", "pixel", train=SGD, trainer=policy | {"group_size": 8, "window": {"size": 2}}),
         "draft": make("reward_backprop", train=SGD | {"lr": 5}, trainer=draft),
         "refl": make("reward_backprop", "sd3", unet={"lora": None}, train=SGD, trainer={"random_step": {}}),
+        "nft": make("nft", "pixel", train=SGD, trainer={"old_decay_rate": 0.2}, scheduler={"prediction_type": "flow"}),
+        "dpo": make("dpo", train=SGD, data={"splits": {"train": 0.7, "val": 0.3}}),
     }
     logged = {
         "sft": ["validation/loss", "eval/kid_mean"],
         "plain": ["reward/mean", "eval/reward", "eval/kid_mean"],
         "groups": ["reward/mean"],
         "split": ["reward/mean"],
+        "nft": ["reward/mean"],
+        "dpo": ["validation/loss"],
         "draft": ["reward/mean", "anchor"],
         "refl": ["reward/mean", "anchor"],
     }

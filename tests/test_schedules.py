@@ -1,3 +1,4 @@
+import math
 from itertools import pairwise
 
 import diffusers
@@ -9,7 +10,7 @@ from torch.distributions import Normal, kl_divergence
 from torch.testing import assert_close
 
 from diffusion_rl.functional.betas import make_betas, zero_terminal_snr
-from diffusion_rl.functional.flow import FlowSchedule
+from diffusion_rl.functional.flow import CoefficientPreservingFlow, FlowSchedule
 from diffusion_rl.functional.gaussian import Gaussian
 from diffusion_rl.functional.schedule import DiscreteSchedule
 from diffusion_rl.models.schedulers import build_schedule
@@ -134,3 +135,24 @@ def test_flow_samplers_reach_the_data_distribution(eta):
         velocity = (sigma - alpha * 0.25) / (alpha**2 * 0.25 + sigma**2) * (x - 2 * alpha) - 2
         x = schedule.transition(velocity, x, t, t_next, eta).sample(torch.randn(x.shape, generator=source))
     assert (float(x.mean()), float(x.std())) == pytest.approx((2, 0.5), abs=0.012)
+
+
+@given(st.floats(0.01, 1), st.floats(0, 1), st.floats(0, 1))
+def test_cps_keeps_a_perfect_models_marginals_at_any_step_length(level, share, eta):
+    schedule, one = CoefficientPreservingFlow(), torch.ones(1, 1, 1, 1, dtype=torch.float64)
+    t = torch.tensor([1000 * level], dtype=torch.float64)
+    of_x0, of_noise = (
+        schedule.transition(noise - x0, schedule.add_noise(x0, noise, t), t, share * t, eta)
+        for x0, noise in ((one, 0 * one), (0 * one, one))
+    )
+    assert_close((of_x0.mean, torch.hypot(of_noise.mean, of_noise.std)), schedule.coefficients(share * t))
+    assert float(of_noise.std) == pytest.approx(share * level * math.sin(eta * math.pi / 2))
+
+
+@pytest.mark.parametrize("kind", [*TYPES, "flow"])
+def test_a_steps_length_is_how_far_the_output_moves_it(kind):
+    schedule = FlowSchedule() if kind == "flow" else exact(kind=kind)
+    timesteps, x = schedule.sampling_timesteps(5), torch.ones(5, 1, 1, 1, dtype=torch.float64)
+    t, t_next = timesteps[:-1], timesteps[1:]
+    moved = schedule.transition(x, x, t, t_next, 0).mean - schedule.transition(0 * x, x, t, t_next, 0).mean
+    assert_close(schedule.step_length(t, t_next).double(), moved.abs().flatten(), atol=1e-6, rtol=1e-6)

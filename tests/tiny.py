@@ -3,6 +3,7 @@
 import json
 import string
 from itertools import pairwise
+from pathlib import Path
 
 import diffusers
 import torch
@@ -127,6 +128,8 @@ SMALL = {"widths": [8, 16], "heads": 2}
 TRAINERS = {
     "ddpo": {"rewards": [{"type": "tests.plugins:brightness"}], "samples_per_epoch": 8},
     "reward_backprop": {"rewards": [{"type": "tests.plugins:smooth_redness"}]},
+    "nft": {"rewards": [{"type": "tests.plugins:brightness"}], "samples_per_epoch": 8, "group_size": 4},
+    "dpo": {"beta": 20},
     "sft": {},
     "textual_inversion": {"tokens": [{"placeholder": "<x>", "initializer": "dog"}], "templates": ["a {}"]},
 }
@@ -151,6 +154,8 @@ def config(built, pictures, kind, family="sd", **sections):
     else:
         raw["model"] = {"pretrained": built(family)}
         raw["unet"] = {} if kind == "textual_inversion" else {"lora": {"rank": 2, "alpha": 6}}
-    if kind in ("ddpo", "reward_backprop"):
+    if kind == "dpo":
+        raw["data"] = {"type": "pairs", "path": str(Path(pictures).with_name("pairs"))}
+    if "rewards" in TRAINERS[kind]:
         raw["data"] = None if family == "pixel" else {"type": "prompts", "prompts": ["a cat", "a dog"]}
     return merge(raw, sections)

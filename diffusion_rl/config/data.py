@@ -21,6 +21,7 @@ from diffusion_rl.config.base import (
 )
 from diffusion_rl.config.locations import Location
 
+DataKind = Literal["prompts", "images", "pairs"]
 Range = Annotated[list[Positive], Field(min_length=2, max_length=2)]
 Size = Count | Annotated[list[Count], Field(min_length=2, max_length=2)]
 Shape = Literal["circle", "square", "triangle", "cross"]
@@ -30,7 +31,7 @@ Color = Literal["red", "green", "blue", "yellow"]
 class DataSection(Section):
     """What every source of data declares."""
 
-    kind: ClassVar[Literal["prompts", "images"]]
+    kind: ClassVar[DataKind]
 
     @property
     def known_epoch_samples(self) -> int | None:
@@ -123,7 +124,7 @@ class Splits(Section):
 class ImagesConfig(DataSection):
     """What all sources of images share."""
 
-    kind = "images"
+    kind: ClassVar[DataKind] = "images"
 
     caption: Prompt | None = key(None, "One caption for every image, in place of their own.")
     preprocessing: list[Transform] = key([], "Applied in order, before the fit to the model's size.")
@@ -194,10 +195,24 @@ class ShapesConfig(ImagesConfig):
         return None if self.splits else self.count
 
 
+class PairsConfig(ImagesConfig):
+    """Pairs of a chosen and a rejected picture, for `dpo`."""
+
+    kind = "pairs"
+
+    type: Literal["pairs"] = key(REQUIRED, "Preferences between two pictures of one prompt.")
+    path: Location = key(
+        REQUIRED,
+        "A folder whose metadata.jsonl has `prompt`, `chosen` and `rejected`; or a parquet file with Pick-a-Pic's "
+        "columns, or a folder of them.",
+    )
+
+
 DataConfig = Annotated[
     Annotated[PromptsConfig, Tag("prompts")]
     | Annotated[FolderConfig, Tag("folder")]
     | Annotated[WebDatasetConfig, Tag("webdataset")]
-    | Annotated[ShapesConfig, Tag("shapes")],
+    | Annotated[ShapesConfig, Tag("shapes")]
+    | Annotated[PairsConfig, Tag("pairs")],
     by_type(),
 ]

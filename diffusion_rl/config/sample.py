@@ -20,12 +20,14 @@ class SampleConfig(Section):
     """How images are drawn. `trainer.sample` and `evaluate.sample` may change it for their own images."""
 
     steps: Count = key(50, "Denoising steps.")
-    guidance_scale: NonNegative | None = key(None, "Classifier-free guidance; 1 is none. Default: 5 where it applies.")
+    guidance_scale: NonNegative | None = key(
+        None, "Classifier-free guidance; 1 is none. Default: 5 where it applies; for `nft`, 1."
+    )
     negative_prompt: Prompt = key("", "The prompt that guidance steers away from.")
     eta: Share = key(
         1.0,
         "Noise added at each step of rollouts and class images: 0 is deterministic, 1 is DDPM. Default for "
-        "`reward_backprop`: 0. If it is set for a trainer with no rollouts, previews and evaluation use it too.",
+        "`reward_backprop` and `nft`: 0. Set for a trainer with no rollouts, it applies to previews and evaluation.",
     )
     size: Count | None = key(None, "Side of the images, in training too. Default: the checkpoint's.")
     batch_size: Count = key(

@@ -126,7 +126,10 @@ class Sections(Section):
     def _is_changed(self, path: str) -> bool:
         section_name, name = path.split(".")
         section = getattr(self, section_name)
-        return hasattr(section, name) and bool(section.changed(name))
+        if not (hasattr(section, name) and section.changed(name)):
+            return False
+        own_defaults = self.trainer_settings.defaults().get(section_name, {})
+        return name not in own_defaults or getattr(section, name) != own_defaults[name]
 
 
 class Stage(Sections):

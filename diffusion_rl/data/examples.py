@@ -3,13 +3,14 @@
 import os
 import signal
 import threading
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image, ImageOps
 from torch.utils.data import DataLoader, Dataset
 
 from diffusion_rl import redaction
@@ -40,7 +41,7 @@ class Example:
     """One sample. It has `content` as it is stored, `pixels` [H, W, 3] once it is decoded, or an `error`."""
 
     name: str
-    content: Path | bytes = b""
+    content: Path | bytes | Callable[[], bytes] = b""
     caption: str | None = None
     embedding: np.ndarray | None = None
     digest: str | None = None
@@ -48,6 +49,10 @@ class Example:
     pixels: np.ndarray | None = None
     geometry: Geometry | None = None
     error: str | None = None
+    rejected: "Example | None" = None
+    """In a pair, the picture that this one was preferred to."""
+    block: Hashable = None
+    """Names the examples that are stored, and best read, together."""
 
 
 class ExampleLoader(Dataset[list[Example]]):
@@ -71,15 +76,24 @@ class ExampleLoader(Dataset[list[Example]]):
     def decode(self, example: Example) -> Example:
         """Replace the example's content by its pixels and geometry, or by an error."""
         try:
-            image = decode_image(example.content, example.name)
-            geometry = Geometry(image.height, image.width)
-            if self.transforms:
-                with seeded(*self.seed, "preprocessing", *example.position):
-                    image, geometry = apply_transforms(image, self.transforms)
+            image = _picture(example)
+            decoded = self._processed(example, image)
+            if example.rejected is None:
+                return decoded
+            # With the same size and the same position, both pictures of a pair get the same crop.
+            rejected = replace(example.rejected, caption=example.caption, position=example.position)
+            other = ImageOps.fit(_picture(rejected), image.size)
+            return replace(decoded, rejected=self._processed(rejected, other))
         except InputError as error:
             return replace(example, content=b"", error=str(error))
         except ValueError as error:
             return replace(example, content=b"", error=f"{example.name}: data.preprocessing: {error}")
+
+    def _processed(self, example: Example, image: Image.Image) -> Example:
+        geometry = Geometry(image.height, image.width)
+        if self.transforms:
+            with seeded(*self.seed, "preprocessing", *example.position):
+                image, geometry = apply_transforms(image, self.transforms)
         if self.size:
             image, geometry = fit(image, geometry, self.size)
         return replace(example, content=b"", pixels=np.asarray(image), geometry=geometry)
@@ -94,6 +108,11 @@ class ExampleLoader(Dataset[list[Example]]):
         loader = DataLoader(self, None, sampler=jobs, num_workers=workers, collate_fn=list, worker_init_fn=_detach)
         for decoded in loader:
             yield from decoded
+
+
+def _picture(example: Example) -> Image.Image:
+    content = example.content() if callable(example.content) else example.content
+    return decode_image(content, example.name)
 
 
 def batched(examples: Iterator[Example], size: int) -> Iterator[list[Example]]:

@@ -1,6 +1,6 @@
-"""Data whose examples can all be listed: folders and drawn shapes."""
+"""Data whose examples can all be listed: folders, pairs and drawn shapes."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Hashable, Iterator
 from dataclasses import replace
 from itertools import count, islice
 from typing import Any
@@ -9,10 +9,13 @@ from diffusion_rl.config.data import ImagesConfig
 from diffusion_rl.data.base import ImageData, first_filled, split
 from diffusion_rl.data.examples import BrokenSamples, Example, ExampleLoader, Position
 from diffusion_rl.errors import InputError
+from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import permutation
 from diffusion_rl.io.files import hash_texts
 from diffusion_rl.io.images import Size
 from diffusion_rl.parallel.processes import Processes
+
+BLOCKS_SHUFFLED_TOGETHER = 4
 
 
 class ListedData(ImageData):
@@ -45,14 +48,14 @@ class ListedData(ImageData):
 
     def read(self, *splits: str) -> Iterator[Example]:
         part = first_filled(self.parts, splits)
-        shuffled = (part[index] for index in permutation(len(part), self.seed, "held out"))
+        shuffled = (part[index] for index in _shuffled_order(part, self.seed, "held out"))
         decoded = ExampleLoader(self.config.preprocessing, self.size).stream(shuffled)
         return (example for example in decoded if not example.error)
 
     def fingerprints(self) -> dict[str, str]:
         examples = [example for part in self.parts.values() for example in part]
         return {
-            "the pictures": hash_texts(example.digest or "" for example in examples),
+            "the pictures": hash_texts(_content_key(example) for example in examples),
             "the captions": hash_texts(example.caption or "" for example in examples),
         }
 
@@ -67,7 +70,7 @@ class ListedData(ImageData):
 
     def _order(self, epoch: int) -> list[int]:
         if epoch not in self._latest_order:
-            self._latest_order = {epoch: permutation(self.epoch_samples, self.seed, "order", epoch)}
+            self._latest_order = {epoch: _shuffled_order(self.parts["train"], self.seed, "order", epoch)}
         return self._latest_order[epoch]
 
     def _replace_if_broken(self, example: Example, loader: ExampleLoader) -> Example:
@@ -81,3 +84,24 @@ class ListedData(ImageData):
                 self.broken.add(example.error, self.epoch_samples)
             example = loader.decode(self._record(later, loader))
         raise InputError(f"no usable image is left; the last was {example.error}")
+
+
+def _content_key(example: Example) -> str:
+    """A parquet row has no digest, so its place and column stand for its picture."""
+    own = example.digest or repr(example.content)
+    return own + _content_key(example.rejected) if example.rejected else own
+
+
+def _shuffled_order(examples: list[Example], *key: int | str) -> list[int]:
+    """Examples that are stored in blocks are mixed within a few blocks at a time, so that each is read once."""
+    if not examples or examples[0].block is None:
+        return permutation(len(examples), *key)
+    by_block: dict[Hashable, list[int]] = {}
+    for index, example in enumerate(examples):
+        by_block.setdefault(example.block, []).append(index)
+    blocks = list(by_block.values())
+    order = []
+    for number, together in enumerate(chunks(permutation(len(blocks), *key), BLOCKS_SHUFFLED_TOGETHER)):
+        indices = [index for block in together for index in blocks[block]]
+        order += [indices[place] for place in permutation(len(indices), *key, number)]
+    return order

@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from diffusion_rl.config.data import FolderConfig, ImagesConfig, ShapesConfig, WebDatasetConfig
+from diffusion_rl.config.data import FolderConfig, ImagesConfig, PairsConfig, ShapesConfig, WebDatasetConfig
 from diffusion_rl.data.base import Captions, ImageData
 from diffusion_rl.data.examples import Example
 from diffusion_rl.data.folder import scan_folder
 from diffusion_rl.data.listed import ListedData
+from diffusion_rl.data.pairs import read_pairs
 from diffusion_rl.data.shapes import draw_shapes
 from diffusion_rl.data.streamed import StreamedData
 from diffusion_rl.errors import InputError
@@ -45,6 +46,8 @@ def _open(
         return StreamedData(config, size, seed, processes, captions, model.embedding_dim)
     if isinstance(config, ShapesConfig):
         return ListedData(draw_shapes(config, seed), config, size, seed, processes)
+    if isinstance(config, PairsConfig):
+        return ListedData(read_pairs(config, captions == "required"), config, size, seed, processes)
     assert isinstance(config, FolderConfig)
     data = ListedData(scan_folder(config, captions != "ignored", processes), config, size, seed, processes)
     if captions == "required" and config.caption is None and not any(data.captions or []):

@@ -40,7 +40,7 @@ def comparable(name: str) -> str:
 def read_metadata(path: Path, column: str | None) -> dict[str, str]:
     """Return the captions by file name, relative to the metadata file."""
     caption_columns = (_heading(column),) if column else _CAPTION_COLUMNS
-    rows = _csv_rows(path) if path.suffix.lower() == ".csv" else _json_rows(path)
+    rows = _csv_rows(path) if path.suffix.lower() == ".csv" else json_rows(path)
     captions: dict[str, str] = {}
     for row in rows:
         name, caption = _name_and_caption(row, caption_columns)
@@ -73,7 +73,7 @@ def _heading(name: str) -> str:
     return "_".join(words).replace("filename", _FILE_COLUMN)
 
 
-def _json_rows(path: Path) -> Iterator[_Row]:
+def json_rows(path: Path) -> Iterator[_Row]:
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if not line.strip():
             continue

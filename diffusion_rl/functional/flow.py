@@ -1,5 +1,6 @@
 """The rectified-flow schedule and its stochastic sampler step."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -50,3 +51,14 @@ class FlowSchedule(Schedule):
         length = sigma - sigma_next
         variance = eta**2 * length * sigma / torch.where(alpha > 0, alpha, alpha_next) * (sigma_next > 0)
         return Gaussian(x - length * output - variance / (2 * sigma) * noise, variance.sqrt())
+
+
+class CoefficientPreservingFlow(FlowSchedule):
+    """The same flow with another stochastic step, whose noise adds up to exactly s' however long the step is."""
+
+    def transition(self, output: Tensor, x: Tensor, t: Tensor, t_next: Tensor, eta: float) -> Gaussian:
+        """mean = (1 - s') x0 + s' cos(eta pi / 2) noise, std = s' sin(eta pi / 2) (CPS, Wang and Yu 2025)."""
+        x0, noise = self.split(output, x, t)
+        alpha_next, sigma_next = self.coefficients(t_next)
+        angle = eta * math.pi / 2
+        return Gaussian(alpha_next * x0 + sigma_next * math.cos(angle) * noise, sigma_next * math.sin(angle))

@@ -49,11 +49,15 @@ def loss_weights(schedule: Schedule, gamma: float | None, scale_v: bool = False)
     return weights
 
 
+def denoising_error(schedule: Schedule, output: Tensor, sample: Noised, kind: str = "l2") -> Tensor:
+    """[B]: the distance between the network's prediction and its target."""
+    prediction = output[:, : sample.x.shape[1]]
+    return distance(prediction, schedule.target(sample.x0, sample.noise, sample.t), kind)
+
+
 def denoising_loss(schedule: Schedule, output: Tensor, sample: Noised, weights: Tensor, kind: str) -> Tensor:
     """[B]: the weighted distance to the target; with a learned variance, plus 0.001 of the variational bound."""
-    prediction = output[:, : sample.x.shape[1]]
-    target = schedule.target(sample.x0, sample.noise, sample.t)
-    loss = weights * distance(prediction, target, kind)
+    loss = weights * denoising_error(schedule, output, sample, kind)
     if isinstance(schedule, DiscreteSchedule) and schedule.learned_variance:
         loss = loss + VARIATIONAL_WEIGHT * variational_bound(schedule, output, sample.x0, sample.x, sample.t)
     return loss

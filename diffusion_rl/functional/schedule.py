@@ -40,6 +40,13 @@ class Schedule(ABC):
         _, sigma_next = self.coefficients(t_next)
         return bool(0 < sigma_next < sigma)
 
+    def step_length(self, t: Tensor, t_next: Tensor) -> Tensor:
+        """[B]: how far a deterministic step moves for each unit of the network's output; for a flow, |s - s'|."""
+        alpha, sigma = self.coefficients(t)
+        alpha_next, sigma_next = self.coefficients(t_next)
+        a, b = self._target_mix(alpha, sigma)
+        return ((alpha * sigma_next - sigma * alpha_next) / (alpha * b - sigma * a)).abs().flatten()
+
     def snr(self, t: Tensor) -> Tensor:
         """[B]: alpha^2 / sigma^2."""
         alpha, sigma = self.coefficients(t)

@@ -22,7 +22,9 @@ class Advantages:
 
     def __call__(self, scores: Tensor, prompts: Sequence[str]) -> Tensor:
         """[N] advantages for `scores` [N, rewards]. The prompts' histories take them in."""
-        if self.settings.normalize_rewards:
+        if self.settings.normalize_rewards == "group":
+            scores = policy.standardize(scores.T.unflatten(1, (-1, self.settings.group_size)), eps=0).flatten(1).T
+        elif self.settings.normalize_rewards:
             scores = policy.standardize(scores.T, eps=0).T
         rewards = scores @ self.weights
         advantages = self._standardized(rewards, prompts)
@@ -32,6 +34,8 @@ class Advantages:
         return advantages.clamp(-self.settings.advantage_clip, self.settings.advantage_clip).float()
 
     def _standardized(self, rewards: Tensor, prompts: Sequence[str]) -> Tensor:
+        if self.settings.group_size and self.settings.advantage_scale == "rollout":
+            return policy.centered_group_advantages(rewards, self.settings.group_size)
         if self.settings.group_size:
             return policy.group_advantages(rewards, self.settings.group_size)
         if stats := self.settings.per_prompt_stats:

@@ -25,6 +25,7 @@ class Transitions:
     x_next: Tensor  # [T, C, H, W]
     old_log_prob: Tensor  # [T]
     advantages: Tensor  # [T]
+    old_mean: Tensor | None = None  # [T, C, H, W]
     reference: Gaussian | None = None  # [I]: the starting model's step
 
 
@@ -70,12 +71,17 @@ class Replay:
         kept = experience.kept
         firsts = [terms[0] for terms in terms_by_input]
         terms = [term for terms in terms_by_input for term in terms]
+
+        def stacked(name: str, chosen: Sequence[Term], ahead: int = 0) -> Tensor:
+            return torch.stack([kept[sample][name][offset + ahead] for sample, offset in chosen]).to(self.device)
+
         return Transitions(
             inputs=Inputs([experience.prompts[sample] for sample, _ in firsts]),
-            x=torch.stack([kept[sample]["latents"][offset] for sample, offset in firsts]).to(self.device),
+            x=stacked("latents", firsts),
             positions=[int(kept[sample]["starts"]) + offset for sample, offset in firsts],
             input_rows=[row for row, terms in enumerate(terms_by_input) for _ in terms],
-            x_next=torch.stack([kept[sample]["latents"][offset + 1] for sample, offset in terms]).to(self.device),
-            old_log_prob=torch.stack([kept[sample]["log_probs"][offset] for sample, offset in terms]).to(self.device),
+            x_next=stacked("latents", terms, ahead=1),
+            old_log_prob=stacked("log_probs", terms),
             advantages=experience.advantages[[sample for sample, _ in terms]].to(self.device),
+            old_mean=stacked("means", terms) if "means" in kept[terms[0].sample] else None,
         )

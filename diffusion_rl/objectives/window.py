@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from diffusion_rl.config.sample import SampleConfig
-from diffusion_rl.config.trainers.ddpo import WindowConfig
+from diffusion_rl.config.trainers.ddpo import DDPOConfig, WindowConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import generator, normal_like, randint_between, seeds
 from diffusion_rl.models.inputs import Inputs
@@ -22,12 +22,15 @@ from diffusion_rl.sampling.sampler import Sampler, path
 
 
 class WindowSampler:
-    def __init__(self, model: DiffusionModel, settings: SampleConfig, window: WindowConfig | None, seed: int) -> None:
+    def __init__(
+        self, model: DiffusionModel, sampler: Sampler, settings: SampleConfig, trainer: DDPOConfig, seed: int
+    ) -> None:
         self.model = model
         self.settings = settings
         self.seed = seed
-        self.sampler = Sampler(model.schedule, settings)
-        self.window = window or self._every_noisy_step()
+        self.sampler = sampler
+        self.window = trainer.window or self._every_noisy_step()
+        self.keeps_means = trainer.normalize_ratio
 
     def _every_noisy_step(self) -> WindowConfig:
         """A last step with no variance has no log-probability, so it is left out."""
@@ -71,6 +74,7 @@ class WindowSampler:
         starts = [group_starts[row] for row in group_rows]
         latents = torch.empty(len(starts), self.window.size + 1, *x.shape[1:])
         log_probs: list[Tensor] = []
+        means: list[Tensor] = []
         latents[:, 0] = x.cpu()[group_rows]
         for offset in range(self.window.size):
             if offset > 0:
@@ -78,9 +82,13 @@ class WindowSampler:
             x = step.sample(normal_like(step.mean, generators))
             latents[:, offset + 1] = x.cpu()
             log_probs.append(step.log_prob(x).cpu())
+            if self.keeps_means:
+                means.append(step.mean.cpu())
 
         # After it, each sample draws from a copy of its group's generator.
         tails = [self._tail(start + self.window.size) for start in starts]
         x0 = self.sampler.follow(guided, x, tails, [group_generators[row].clone_state() for row in group_rows])
         kept = {"starts": torch.tensor(starts), "latents": latents, "log_probs": torch.stack(log_probs, dim=1)}
+        if self.keeps_means:
+            kept["means"] = torch.stack(means, dim=1)
         return Drawn(x0, kept)

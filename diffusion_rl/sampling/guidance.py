@@ -47,3 +47,8 @@ def guide(model: DiffusionModel, settings: SampleConfig, inputs: Inputs, cache: 
         unconditional = inputs.dropped([True] * len(inputs), settings.negative_prompt)
         negative = model.condition(unconditional, cache=cache)
     return GuidedModel(model, positive, negative, scale, torch.arange(len(inputs)))
+
+
+def unguided(model: DiffusionModel, inputs: Inputs) -> GuidedModel:
+    """The conditional prediction alone. Prompts' encodings are cached."""
+    return GuidedModel(model, model.condition(inputs, cache=True), None, 1.0, torch.arange(len(inputs)))

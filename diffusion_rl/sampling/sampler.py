@@ -37,6 +37,9 @@ class Sampler:
     def times(self, positions: Positions, device: torch.device) -> Tensor:
         return self.timesteps[list(positions)].to(device)
 
+    def step_lengths(self, at: Positions, device: torch.device) -> Tensor:
+        return self.schedule.step_length(self.times(at, device), self.times(_next(at), device))
+
     def step(self, predict: Predictor, x: Tensor, at: Positions, to: Positions | None = None) -> Gaussian:
         """The distribution of each row of `x` after its move from `at` to `to`, by default the next position."""
         t = self.times(at, x.device)

@@ -8,13 +8,17 @@ import torch
 from torch import Tensor
 
 from diffusion_rl.config.trainers.ddpo import DDPOConfig
+from diffusion_rl.errors import InputError
+from diffusion_rl.functional.flow import CoefficientPreservingFlow, FlowSchedule
 from diffusion_rl.functional.gaussian import Gaussian
-from diffusion_rl.functional.policy import clipped_policy_loss
+from diffusion_rl.functional.policy import clipped_policy_loss, normalized_log_ratio
+from diffusion_rl.functional.schedule import Schedule
 from diffusion_rl.models.weights.delta import trained_weights
 from diffusion_rl.objectives.copies import WeightCopy
 from diffusion_rl.objectives.replay import Replay, Transitions
 from diffusion_rl.objectives.rollouts import Rollouts
 from diffusion_rl.objectives.window import WindowSampler
+from diffusion_rl.sampling.sampler import Sampler
 from diffusion_rl.trainers.base import Update
 from diffusion_rl.trainers.rewarded import RewardedTrainer
 
@@ -32,7 +36,9 @@ class DDPOTrainer(RewardedTrainer):
     def prepare(self) -> None:
         super().prepare()
         settings, config = self.settings, self.config
-        self.window_sampler = WindowSampler(self.model, config.training_sample, settings.window, config.seed)
+        if settings.flow_step == "cps":
+            self.sampler = Sampler(_with_cps(self.model.schedule), config.training_sample)
+        self.window_sampler = WindowSampler(self.model, self.sampler, config.training_sample, settings, config.seed)
         self.rollouts = Rollouts(settings, config, self.model, self.prompts, self.rewards, self.processes)
         self.reference = WeightCopy(trained_weights(self.model), offload=settings.kl_weight == 0)
         self.rewards.try_out(self.model.default_size, self.prompts.training[0])
@@ -72,13 +78,16 @@ class DDPOTrainer(RewardedTrainer):
 
     def loss(self, batch: Transitions) -> dict[str, Tensor]:
         step = self._step(batch)[batch.input_rows]
-        log_ratio = step.log_prob(batch.x_next) - batch.old_log_prob
+        if batch.old_mean is None:
+            log_ratio = step.log_prob(batch.x_next) - batch.old_log_prob
+            loss = clipped_policy_loss(log_ratio, batch.advantages, self.settings.clip_range)
+        else:
+            log_ratio = normalized_log_ratio(step.mean, Gaussian(batch.old_mean, step.std.detach()), batch.x_next)
+            lengths = self.sampler.step_lengths([batch.positions[row] for row in batch.input_rows], self.model.device)
+            loss = clipped_policy_loss(log_ratio, batch.advantages, self.settings.clip_range) / lengths
         deviation = log_ratio.expm1().abs()
-        terms = {
-            "loss": clipped_policy_loss(log_ratio, batch.advantages, self.settings.clip_range),
-            "ratio_deviation": deviation,
-            "clip_fraction": (deviation > self.settings.clip_range).float(),
-        }
+        is_clipped = deviation > self.settings.clip_range
+        terms = {"loss": loss, "ratio_deviation": deviation, "clip_fraction": is_clipped.float()}
         if batch.reference is not None:
             terms["kl"] = step.kl(batch.reference[batch.input_rows])
         if self.settings.kl_weight:
@@ -93,3 +102,9 @@ class DDPOTrainer(RewardedTrainer):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rollouts.load_state_dict(state)
+
+
+def _with_cps(schedule: Schedule) -> Schedule:
+    if not isinstance(schedule, FlowSchedule):
+        raise InputError("trainer.flow_step has no effect, because the model is not a flow")
+    return CoefficientPreservingFlow(schedule.train_timesteps, schedule.shift)

@@ -1,29 +1,24 @@
-"""Training on real images, which `sft` and `textual_inversion` share."""
+"""The denoising loss on real images, which `sft` and `textual_inversion` share."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count, islice, repeat
+from itertools import count, repeat
 from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
-from diffusion_rl.config.data import ImagesConfig
 from diffusion_rl.config.trainers.supervised import SupervisedSettings
-from diffusion_rl.data.base import Captions
 from diffusion_rl.data.examples import Example
-from diffusion_rl.data.loading import open_images, to_inputs
 from diffusion_rl.errors import InputError
-from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import seeds
 from diffusion_rl.models.conditioner import Augmentation
-from diffusion_rl.models.inputs import Inputs
-from diffusion_rl.models.weights.trainable import trained_parts
 from diffusion_rl.objectives.denoising import DenoisingLoss
-from diffusion_rl.objectives.encoding import EncodedImages, ImageEncoder
+from diffusion_rl.objectives.encoding import EncodedImages
 from diffusion_rl.objectives.prior import class_images
 from diffusion_rl.objectives.timesteps import timestep_sampler
-from diffusion_rl.trainers.base import Trainer, Update
+from diffusion_rl.trainers.base import Update
+from diffusion_rl.trainers.images import ImageTrainer
 
 
 @dataclass(frozen=True)
@@ -37,38 +32,25 @@ class ImageBatch:
     is_validation: bool = False
 
 
-class SupervisedTrainer(Trainer):
+class SupervisedTrainer(ImageTrainer):
     settings: SupervisedSettings
-
-    def captions(self) -> Captions:
-        return "required" if self.model.text else "ignored"
 
     def caption_dropout(self) -> float:
         return 0.0
-
-    def captioned(self, examples: Sequence[Example], generators: Sequence[Generator]) -> Sequence[Example]:
-        return examples
 
     def augmentation(self, generators: Sequence[Generator]) -> Augmentation:
         return Augmentation(generators)
 
     def prepare(self) -> None:
-        data, model, settings = self.config.data, self.model, self.settings
-        if not isinstance(data, ImagesConfig):
-            raise InputError("data: this trainer needs folder, webdataset or shapes data")
+        model, settings = self.model, self.settings
         if settings.prior and not model.text:
             raise InputError("trainer.prior needs a model that reads text")
-        self.data = open_images(data, model, self.config.seed, self.processes, self.captions())
-        self.validation_examples = list(islice(self.data.read("val"), data.validation_samples))
-        self.encoder = ImageEncoder(model, trained_parts(model, self.config.unet), data)
+        super().prepare()
         self.timesteps = timestep_sampler(settings.timestep_sampling, model.schedule, self.processes)
         text_trains = any(encoder.is_trained for encoder in model.text.values())
         cache_prompts = self.data.captions is not None and not text_trains
         self.training_loss = DenoisingLoss.for_training(settings, model.schedule, cache_prompts, self.caption_dropout())
         self.validation_loss = DenoisingLoss(settings.loss, cache_prompts)
-
-    def updates_per_epoch(self) -> float:
-        return self.data.epoch_samples / self.config.train.batch_size
 
     def updates(self, step: int) -> Iterator[Update]:
         size = self.config.train.batch_size
@@ -91,12 +73,7 @@ class SupervisedTrainer(Trainer):
             prior_images = self.encoder.encode_cached(priors[rows]) if priors else None
             yield ImageBatch(images, self.timesteps.draw(generators[rows]), generators[rows], prior_images)
 
-    def validation(self) -> Update | None:
-        total = len(self.validation_examples)
-        micro_batches = chunks(self.processes.shard(range(total)), self.config.train.micro_batch_size)
-        return Update(map(self._validation_batch, micro_batches), total) if total else None
-
-    def _validation_batch(self, rows: Sequence[int]) -> ImageBatch:
+    def validation_batch(self, rows: Sequence[int]) -> ImageBatch:
         generators = seeds(rows, self.config.seed, "validation")
         examples = self.captioned([self.validation_examples[row] for row in rows], generators)
         # Each image sits in the middle of its own equal share of the noise levels.
@@ -122,18 +99,9 @@ class SupervisedTrainer(Trainer):
     def after_step(self, lr: float) -> None:
         self.timesteps.end_update()
 
-    def held_out(self, count: int) -> Iterator[Inputs]:
-        examples = self.data.read("test", "val", "train")
-        for rows in chunks(range(count), self.config.sample.batch_size * self.processes.count):
-            if batch := list(islice(examples, len(rows))):
-                yield to_inputs(self.captioned(batch, seeds(rows[: len(batch)], self.config.seed, "held out")))
-
-    def fingerprints(self) -> dict[str, str]:
-        return self.data.fingerprints()
-
     def state_dict(self) -> dict[str, Any]:
-        return {"data": self.data.state_dict(), **self.timesteps.state_dict()}
+        return super().state_dict() | self.timesteps.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.data.load_state_dict(state["data"])
+        super().load_state_dict(state)
         self.timesteps.load_state_dict(state)

@@ -33,6 +33,12 @@ class DDPOConfig(PolicySettings):
     kl_weight: NonNegative = key(
         0.0, "Weight of the KL divergence from the model that the stage started with.", resumable=True
     )
+    flow_step: Literal["sde", "cps"] = key(
+        "sde", "A flow model's stochastic step: Flow-GRPO's, or CPS, which leaves no extra noise with few steps."
+    )
+    normalize_ratio: bool = key(
+        False, "Give steps of every noise level the same say, and ratios of the same spread (GRPO-Guard)."
+    )
     window: WindowConfig | None = key(None, "Branch and train in a few steps only. Needs `group_size`.")
 
     @model_validator(mode="after")

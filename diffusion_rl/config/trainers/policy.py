@@ -1,6 +1,6 @@
 """The settings of trainers that roll out and learn from advantages."""
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -28,11 +28,16 @@ class PromptStatsConfig(Section):
 class PolicySettings(RewardedSettings):
     """Rollouts, and how their rewards become advantages."""
 
-    normalize_rewards: bool = key(False, "Standardise each reward over the rollout before the sum.")
+    normalize_rewards: bool | Literal["group"] = key(
+        False, "Standardise each reward before the sum: over the rollout, or within each group."
+    )
     samples_per_epoch: Count = key(256, "Images in one rollout, over all processes.", ge=2)
     inner_epochs: Count = key(1, "Passes over each rollout.")
     advantage_clip: Positive = key(5.0, "Advantages are clipped to plus or minus this.", resumable=True)
     group_size: Count | None = key(None, "Samples that share a prompt and initial noise, and are compared.")
+    advantage_scale: Literal["group", "rollout"] = key(
+        "group", "With groups: whose standard deviation a sample's lead over its group is divided by."
+    )
     per_prompt_stats: PromptStatsConfig | Off = key(PromptStatsConfig(), "On by default unless groups are used.")
 
     @model_validator(mode="before")
@@ -52,6 +57,10 @@ class PolicySettings(RewardedSettings):
             )
         if self.group_size and self.per_prompt_stats:
             raise ValueError("per_prompt_stats does not apply with group_size: the group is the baseline")
+        if not self.group_size:
+            self.refuse("advantage_scale", because="there is no group_size")
+            if self.normalize_rewards == "group":
+                raise ValueError('normalize_rewards "group" needs group_size')
         return self
 
     def defaults(self) -> dict[str, dict[str, Any]]:

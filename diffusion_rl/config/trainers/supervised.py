@@ -20,7 +20,20 @@ class PriorConfig(Section):
     weight: Positive = key(1.0, "Weight of their loss.")
 
 
-class SupervisedSettings(TrainerSettings):
+class ImageTrainerSettings(TrainerSettings):
+    """A trainer on real images."""
+
+    def unused_keys(self) -> dict[str, str]:
+        return dict.fromkeys(["evaluate.prompts", "evaluate.max_drift"], "it applies to trainers with rewards alone")
+
+    def training_sampler(self) -> SamplerChanges | None:
+        return None
+
+    def can_rank_checkpoints(self, stage: "Sections") -> bool:
+        return stage.has_validation
+
+
+class SupervisedSettings(ImageTrainerSettings):
     """The supervised loss."""
 
     loss: Literal["l2", "l1", "huber"] = key("l2", "Distance between prediction and target.")
@@ -39,11 +52,5 @@ class SupervisedSettings(TrainerSettings):
         if self.scale_v_loss and stage.scheduler.prediction_type not in (None, "v_prediction"):
             raise ValueError("trainer.scale_v_loss needs scheduler.prediction_type v_prediction")
 
-    def unused_keys(self) -> dict[str, str]:
-        return dict.fromkeys(["evaluate.prompts", "evaluate.max_drift"], "it applies to trainers with rewards alone")
-
     def training_sampler(self) -> SamplerChanges | None:
         return SamplerChanges() if self.prior else None
-
-    def can_rank_checkpoints(self, stage: "Sections") -> bool:
-        return stage.has_validation

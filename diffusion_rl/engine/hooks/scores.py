@@ -65,7 +65,7 @@ class Validation(Hook):
             return
         if batches := self.trainer.validation():
             terms = self.processes.sum(accumulate(self.trainer, batches))
-            assessment.scores["validation/loss"] = terms["loss"]
+            assessment.scores |= {f"validation/{name}": mean for name, mean in terms.items()}
 
 
 class KeepBest(Hook):

@@ -1,0 +1,73 @@
+"""Pairs of a chosen and a rejected picture: in a folder, or in Pick-a-Pic's parquet columns.
+
+A pair is the chosen picture's example, which holds the rejected one.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+from diffusion_rl import redaction
+from diffusion_rl.config.data import PairsConfig
+from diffusion_rl.data import metadata
+from diffusion_rl.data.examples import BrokenSamples, Example
+from diffusion_rl.data.folder import Folder
+from diffusion_rl.errors import InputError
+from diffusion_rl.io.files import hash_texts, sha256
+from diffusion_rl.io.text import clean_line
+
+log = redaction.logger(__name__)
+
+_TABLE = "metadata.jsonl"
+_KEYS = ("prompt", "chosen", "rejected")
+
+
+def read_pairs(config: PairsConfig, needs_prompts: bool) -> list[Example]:
+    """Every pair that is not a tie. Pictures are not decoded until they are needed."""
+    path = Path(config.path)
+    if not path.exists():
+        raise InputError(f"data.path: {path} does not exist")
+    needs_prompts = needs_prompts and config.caption is None
+    tables = [path] if path.is_file() else sorted(path.rglob("[!.]*.parquet"))
+    if (path / _TABLE).is_file():
+        pairs, ties = _folder_pairs(path, needs_prompts, BrokenSamples(config.path, config.max_broken))
+    elif tables:
+        from diffusion_rl.data.parquet import parquet_pairs  # slow to import
+
+        pairs, ties = parquet_pairs(tables, needs_prompts)
+    else:
+        raise InputError(f"{path} has neither a {_TABLE} with {', '.join(_KEYS)} nor .parquet files")
+    if not pairs:
+        raise InputError(f"{path} has no usable pair; {ties} are ties")
+    log.info("%s: %d pairs, and %d ties that are left out", path, len(pairs), ties)
+    if config.caption is None:
+        return pairs
+    return [replace(pair, caption=config.caption) for pair in pairs]
+
+
+def _folder_pairs(path: Path, needs_prompts: bool, broken: BrokenSamples) -> tuple[list[Example], int]:
+    """The pairs, and the number of ties, which are the rows that name one picture twice."""
+    folder = Folder(path)
+    rows = list(metadata.json_rows(path / _TABLE))
+    required = _KEYS if needs_prompts else _KEYS[1:]
+    pairs = []
+    ties = 0
+    for row in rows:
+        if not all(isinstance(row.cells.get(name), str) for name in required):
+            raise InputError(f"{row.where}: needs the texts {', '.join(required)}, but has {', '.join(row.cells)}")
+        names = [folder.find(metadata.comparable(row.cells[side])) for side in ("chosen", "rejected")]
+        files = [folder.files[name] for name in names if name]
+        if len(files) < 2:
+            broken.add(f"{row.where}: {row.cells['rejected' if names[0] else 'chosen']} does not exist", len(rows))
+        elif files[0] == files[1]:
+            ties += 1
+        else:
+            prompt = clean_line(row.cells["prompt"], row.where) if needs_prompts else None
+            pairs.append(_pair(files[0], files[1], prompt))
+    return pairs, ties
+
+
+def _pair(chosen: Path, rejected: Path, prompt: str | None) -> Example:
+    digest = sha256(chosen)
+    # The rejected picture is fitted to the chosen one's size, so its pixels depend on both files.
+    partner = Example(str(rejected), rejected, digest=hash_texts([digest, sha256(rejected)]))
+    return Example(str(chosen), chosen, prompt, digest=digest, rejected=partner)

@@ -1,0 +1,99 @@
+"""Direct preference optimisation (Diffusion-DPO, Wallace et al. 2023).
+
+The model learns to denoise each chosen picture better, and its rejected partner worse, than it did at the start.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+import torch
+from torch import Generator, Tensor, nn
+
+from diffusion_rl.config.trainers.dpo import DPOConfig
+from diffusion_rl.data.examples import Example
+from diffusion_rl.errors import InputError
+from diffusion_rl.functional.batching import chunks
+from diffusion_rl.functional.losses import Noised, denoising_error
+from diffusion_rl.functional.preferences import dpo_loss, preference_margin, ranked_rightly
+from diffusion_rl.functional.randomness import normal_like, seeds
+from diffusion_rl.models.inputs import Inputs
+from diffusion_rl.models.weights.delta import trained_weights
+from diffusion_rl.models.weights.trainable import network_parameters
+from diffusion_rl.objectives.copies import WeightCopy
+from diffusion_rl.objectives.denoising import noised
+from diffusion_rl.objectives.timesteps import timestep_sampler
+from diffusion_rl.trainers.base import Update
+from diffusion_rl.trainers.images import ImageTrainer
+
+# A held-out pair is ranked by its mean margin over this many evenly spread noise levels.
+_VALIDATION_LEVELS = 4
+
+
+@dataclass(frozen=True)
+class NoisedPairs:
+    """B chosen pictures and then their B rejected ones, at one or more noise levels. A pair shares its noise."""
+
+    inputs: Inputs
+    samples: list[Noised]
+    reference_errors: Tensor  # [2, B]
+
+
+class DPOTrainer(ImageTrainer):
+    Settings = DPOConfig
+    settings: DPOConfig
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        if self.model.embedding_dim:
+            raise InputError("dpo does not apply to a cascade, because the two pictures of a pair must share one input")
+        return network_parameters(self.model, self.config.unet)
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.timesteps = timestep_sampler("auto", self.model.schedule, self.processes)
+        self.reference = WeightCopy(trained_weights(self.model))
+
+    def updates(self, step: int) -> Iterator[Update]:
+        size = self.config.train.batch_size
+        batches = self.data.batches(step, size)
+        for current in count(step):
+            generators = seeds(self.processes.shard(range(size)), self.config.seed, "train", current)
+            micro_size = self.config.train.micro_batch_size
+            yield Update(
+                map(self._training_batch, chunks(next(batches), micro_size), chunks(generators, micro_size)), size
+            )
+
+    def _training_batch(self, pairs: Sequence[Example], generators: Sequence[Generator]) -> NoisedPairs:
+        return self._noised(pairs, generators, [self.timesteps.draw(generators)])
+
+    def validation_batch(self, rows: Sequence[int]) -> NoisedPairs:
+        total = len(self.timesteps.probabilities)
+        indices = [(2 * level + 1) * total // (2 * _VALIDATION_LEVELS) for level in range(_VALIDATION_LEVELS)]
+        levels = [torch.full((len(rows),), index) for index in indices]
+        pairs = [self.validation_examples[row] for row in rows]
+        return self._noised(pairs, seeds(rows, self.config.seed, "validation"), levels)
+
+    @torch.no_grad()
+    def _noised(self, pairs: Sequence[Example], generators: Sequence[Generator], levels: list[Tensor]) -> NoisedPairs:
+        schedule = self.model.schedule
+        images = self.encoder.encode_cached([*pairs, *(pair.rejected for pair in pairs if pair.rejected)])
+        twin_generators = [*generators, *(source.clone_state() for source in generators)]
+        posterior = images.posteriors[self.model]
+        x0 = posterior.sample(normal_like(posterior.mean, twin_generators))
+        times = [schedule.training_timesteps()[indices].repeat(2).to(self.model.device) for indices in levels]
+        samples = [noised(schedule, x0, t, twin_generators) for t in times]
+        with self.reference.active():
+            return NoisedPairs(images.inputs, samples, self._errors(images.inputs, samples))
+
+    def _errors(self, inputs: Inputs, samples: list[Noised]) -> Tensor:
+        """[2, B]: the denoising errors of the chosen and of the rejected pictures, as means over the noise levels."""
+        model = self.model
+        condition = model.condition(inputs, cache=True)
+        errors = [
+            denoising_error(model.schedule, model.forward(sample.x, sample.t, condition), sample) for sample in samples
+        ]
+        return torch.stack(errors).mean(0).view(2, -1)
+
+    def loss(self, batch: NoisedPairs) -> dict[str, Tensor]:
+        margin = preference_margin(self._errors(batch.inputs, batch.samples), batch.reference_errors)
+        return {"loss": dpo_loss(margin, self.settings.beta), "accuracy": ranked_rightly(margin)}

@@ -1,0 +1,67 @@
+"""What the trainers on real images share."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from torch import Generator
+
+from diffusion_rl.config.data import ImagesConfig
+from diffusion_rl.data.base import Captions
+from diffusion_rl.data.examples import Example
+from diffusion_rl.data.loading import open_images, to_inputs
+from diffusion_rl.errors import InputError
+from diffusion_rl.functional.batching import chunks
+from diffusion_rl.functional.randomness import seeds
+from diffusion_rl.models.inputs import Inputs
+from diffusion_rl.models.weights.trainable import trained_parts
+from diffusion_rl.objectives.encoding import ImageEncoder
+from diffusion_rl.trainers.base import Trainer, Update
+
+
+class ImageTrainer(Trainer):
+    """Opens the data, and holds some of it out."""
+
+    def captions(self) -> Captions:
+        return "required" if self.model.text else "ignored"
+
+    def captioned(self, examples: Sequence[Example], generators: Sequence[Generator]) -> Sequence[Example]:
+        return examples
+
+    def prepare(self) -> None:
+        data = self.config.data
+        if not isinstance(data, ImagesConfig):
+            raise InputError("data: this trainer needs folder, webdataset or shapes data")
+        self.data = open_images(data, self.model, self.config.seed, self.processes, self.captions())
+        self.validation_examples = list(islice(self.data.read("val"), data.validation_samples))
+        self.encoder = ImageEncoder(self.model, trained_parts(self.model, self.config.unet), data)
+
+    def updates_per_epoch(self) -> float:
+        return self.data.epoch_samples / self.config.train.batch_size
+
+    def validation(self) -> Update | None:
+        total = len(self.validation_examples)
+        if total == 0:
+            return None
+        micro_batches = chunks(self.processes.shard(range(total)), self.config.train.micro_batch_size)
+        return Update(map(self.validation_batch, micro_batches), total)
+
+    @abstractmethod
+    def validation_batch(self, rows: Sequence[int]) -> Any:
+        """The micro-batch of these rows of `validation_examples`."""
+
+    def held_out(self, count: int) -> Iterator[Inputs]:
+        examples = self.data.read("test", "val", "train")
+        for rows in chunks(range(count), self.config.sample.batch_size * self.processes.count):
+            if batch := list(islice(examples, len(rows))):
+                yield to_inputs(self.captioned(batch, seeds(rows[: len(batch)], self.config.seed, "held out")))
+
+    def fingerprints(self) -> dict[str, str]:
+        return self.data.fingerprints()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"data": self.data.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.data.load_state_dict(state["data"])

@@ -1,0 +1,124 @@
+"""Reinforcement learning on the forward process (DiffusionNFT, Zheng et al. 2025).
+
+The old policy draws images, of which only the clean samples are kept. They are noised afresh, and the model learns
+to denoise the better ones better, and the worse ones worse, than the old policy does.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from diffusion_rl.config.trainers.nft import NFTConfig
+from diffusion_rl.functional.batching import chunks
+from diffusion_rl.functional.forward_process import nft_loss
+from diffusion_rl.functional.randomness import generator, permutation, seeds
+from diffusion_rl.models.inputs import Inputs
+from diffusion_rl.models.weights.delta import trained_weights
+from diffusion_rl.objectives.anchor import Anchor, AnchorPoint
+from diffusion_rl.objectives.copies import WeightCopy
+from diffusion_rl.objectives.denoising import noised
+from diffusion_rl.objectives.rollouts import Drawn, Group, RolloutBatch, Rollouts
+from diffusion_rl.sampling.guidance import unguided
+from diffusion_rl.sampling.images import initial_noise
+from diffusion_rl.sampling.sampler import path
+from diffusion_rl.trainers.base import Update
+from diffusion_rl.trainers.rewarded import RewardedTrainer
+
+
+@dataclass(frozen=True)
+class Renoised:
+    """Finished samples `x0`, noised to `x` at some of the sampler's positions."""
+
+    inputs: Inputs
+    x0: Tensor
+    x: Tensor
+    positions: list[int]
+    advantages: Tensor
+    old_estimate: Tensor
+    anchor: AnchorPoint | None
+
+
+class NFTTrainer(RewardedTrainer):
+    Settings = NFTConfig
+    settings: NFTConfig
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.rewards.try_out(self.model.default_size, self.prompts.training[0])
+        self.rollouts = Rollouts(self.settings, self.config, self.model, self.prompts, self.rewards, self.processes)
+        self.old_policy = WeightCopy(trained_weights(self.model))
+        self.anchor = Anchor(self.model, self.sampler) if self.settings.anchor_weight else None
+        self.trained_levels = max(1, int(self.sampler.steps * self.settings.timestep_fraction + 1e-9))
+        self.updates_begun = 0
+
+    def updates_per_epoch(self) -> int:
+        return self.rollouts.updates_per_epoch
+
+    def samples_per_update(self) -> float:
+        return self.config.train.batch_size / self.settings.inner_epochs
+
+    def updates(self, step: int) -> Iterator[Update]:
+        size = self.config.train.batch_size * self.trained_levels
+        for done, batch in enumerate(self.rollouts.batches(step, self._draw), start=step):
+            self.updates_begun = done + 1
+            terms = [(sample, position) for sample in batch.samples for position in self._positions(batch, sample)]
+            micro_batches = map(partial(self._renoised, batch), chunks(terms, self.config.train.micro_batch_size))
+            yield Update(micro_batches, size, batch.metrics, batch.histograms)
+
+    def _draw(self, epoch: int, groups: Sequence[Group]) -> Drawn:
+        inputs = Inputs([group.prompt for group in groups])
+        guided = self.guide(inputs)[[row for row, group in enumerate(groups) for _ in group.samples]]
+        generators = seeds([sample for group in groups for sample in group.samples], self.config.seed, "sample", epoch)
+        x = initial_noise(self.model, inputs, generators)
+        with self.old_policy.active():
+            x0 = self.sampler.follow(guided, x, [path(0, self.sampler.steps)] * len(x), generators)
+        return Drawn(x0, {"x0": x0.cpu()})
+
+    def _positions(self, batch: RolloutBatch, sample: int) -> list[int]:
+        order = permutation(self.sampler.steps, self.config.seed, "timesteps", batch.epoch, batch.inner_epoch, sample)
+        return order[: self.trained_levels]
+
+    @torch.no_grad()
+    def _renoised(self, batch: RolloutBatch, terms: Sequence[tuple[int, int]]) -> Renoised:
+        experience, device = batch.experience, self.model.device
+        samples = [sample for sample, _ in terms]
+        positions = [position for _, position in terms]
+        inputs = Inputs([experience.prompts[sample] for sample in samples])
+        x0 = torch.stack([experience.kept[sample]["x0"] for sample in samples]).to(device)
+        generators = [generator(self.config.seed, "noise", batch.epoch, batch.inner_epoch, *term) for term in terms]
+        x = noised(self.model.schedule, x0, self.sampler.times(positions, device), generators).x
+        predict = unguided(self.model, inputs)
+        with self.old_policy.active():
+            old_estimate = self.sampler.estimate(predict, x, positions)
+        anchor = self.anchor.at(predict, x, positions) if self.anchor else None
+        return Renoised(inputs, x0, x, positions, experience.advantages[samples].to(device), old_estimate, anchor)
+
+    def loss(self, batch: Renoised) -> dict[str, Tensor]:
+        settings = self.settings
+        estimate = self.sampler.estimate(unguided(self.model, batch.inputs), batch.x, batch.positions)
+        loss = nft_loss(
+            estimate, batch.old_estimate, batch.x0, batch.advantages, settings.beta, settings.advantage_clip
+        )
+        if batch.anchor is None:
+            return {"loss": loss}
+        distance = batch.anchor.distance(estimate)
+        return {"loss": loss + settings.anchor_weight * distance, "anchor": distance}
+
+    def after_step(self, lr: float) -> None:
+        if self.updates_begun % self.updates_per_epoch() == 0:
+            self.old_policy.follow(min(self.settings.old_decay_rate * self.updates_begun, self.settings.old_decay))
+
+    def freeze_state(self) -> Callable[[], dict[str, Any]]:
+        rollouts = self.rollouts.freeze_state()
+        return lambda: rollouts() | {"old_policy": self.old_policy.values}  # which only finished updates change
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.freeze_state()()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rollouts.load_state_dict(state)
+        self.old_policy.load(state["old_policy"])
