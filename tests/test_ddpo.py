@@ -187,7 +187,7 @@ def test_normalised_ratios_give_every_noise_level_a_like_say(make):
         norms = torch.autograd.grad(terms["loss"].sum(), outputs[0])[0].flatten(1).norm(dim=1)
         return norms.max() / norms.min()
 
-    assert spread(True) < 3 and spread(False) > 10
+    assert spread(True) < min(2, spread(False) / 4)
 
 
 def test_cps_is_the_rollouts_step_and_needs_a_flow(make):

@@ -37,8 +37,17 @@ def test_a_diverged_run_keeps_its_checkpoint_and_its_export(make, capsys, sectio
     assert_same_run(train(raw, resume=True, train=longer), train(raw, output_dir="unbroken", train=longer))
 
 
+@pytest.mark.parametrize(("lora", "lr", "steps"), [({}, 100, 4), ({}, 100, 5), (None, 10, 5)])
+def test_weights_that_are_finite_but_useless_replace_nothing(make, lora, lr, steps):
+    raw = make("sft", unet={"lora": lora}, train={"save_every_steps": 1, "keep_checkpoints": 1})
+    export = tree(train(raw) / "export")
+    with pytest.raises(RunError, match="continues from run/checkpoints/step-00000003"):
+        train(raw, resume=True, train={"lr": lr, "max_steps": steps})
+    assert tree("run/export") == export and saved_steps() == [3]
+
+
 def test_weights_in_range_whose_output_overflows_have_diverged(make):
-    with pytest.raises(RunError, match="its output is not finite"):
+    with pytest.raises(RunError, match="its output has reached"):
         train(
             make(
                 "sft", train={"max_steps": 1, "lr": 3e4, "precision": "fp16", "optimizer": "Adam"}, unet={"lora": None}

@@ -87,7 +87,7 @@ def test_a_plugin_ranks_checkpoints_and_declares_what_may_change(make, monkeypat
     Path("shrinking.py").write_text(PLUGIN)
     monkeypatch.syspath_prepend(os.getcwd())
     raw = make("sft", "pixel", trainer={"type": "shrinking:Shrink"}, data=None, unet={"lora": None})
-    raw["train"] |= {"export_best": True, "optimizer": "SGD", "lr": 10, "max_grad_norm": False}
+    raw["train"] |= {"export_best": True, "optimizer": "SGD", "lr": 1.5, "max_grad_norm": False}
     run = train(raw)
     assert '"step": 0' in (run / "export/diffusion_rl.json").read_text()
     train(raw, resume=True, trainer={"strength": 2})

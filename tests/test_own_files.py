@@ -104,6 +104,32 @@ def test_resuming_with_nothing_to_train_keeps_the_exports_readme(quick, finished
     assert Path("run/export/README.md").read_bytes() == b"mine" and tree("run/export").keys() == before.keys()
 
 
+def test_an_exported_file_that_was_replaced_is_the_users(quick, finished, capsys):
+    shutil.copytree(finished, "run")
+    plant("run/export/pytorch_lora_weights.safetensors")
+    for flag in ("--resume", "--overwrite"):
+        assert_refused_untouched(quick, [flag], "or was changed since", capsys)
+
+
+def test_nothing_is_written_through_a_link_in_an_export(make, capsys):
+    train(raw := make("sft", "new"))
+    shutil.move("run/export/unet", "shared")
+    os.symlink("../../shared", "run/export/unet")
+    assert_refused_untouched(merge(raw, {"train": {"max_steps": 4}}), ["--resume"], "run/export/unet was not", capsys)
+
+
+def test_overwriting_clears_a_stage_that_was_left_out(make):
+    raw = make("sft", "new", train={"max_steps": 1})
+    train(raw, stages=[{"name": "a"}, {"name": "b"}])
+    train(raw, resume=True, stages=[{"name": "a"}])
+    train(raw, overwrite=True, stages=[{"name": "a"}])
+    assert not Path("run/b").exists()
+
+
+def test_a_run_with_no_previews_may_lie_inside_its_data(make):
+    assert column(train(make("sft", "new", data={"path": str(write_pictures("own", 2))}), output_dir="own/run"), "loss")
+
+
 def test_a_released_run_is_resumed_and_overwritten_around_other_files():
     shutil.copytree(ROOT / "tests/fixtures/format-1/run", "run")
     raw = json.loads(Path("run/config.json").read_text())

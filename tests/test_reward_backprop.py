@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 from diffusion_rl import InputError, RunError
 from diffusion_rl.functional.randomness import normal, seeds
+from diffusion_rl.models.model import DiffusionModel
 from tests import plugins
 from tests.helpers import (
     assert_same,
@@ -219,6 +220,12 @@ def test_a_reward_that_cannot_be_backpropagated_is_refused_by_name(make, tmp_pat
 def test_contradictory_settings_are_refused(make, options, message):
     with pytest.raises(InputError, match=message):
         parse(make("reward_backprop", trainer=options))
+
+
+def test_an_image_that_overflowed_skips_its_update(make, monkeypatch):
+    decode, factors = DiffusionModel.decode, iter([1, torch.nan, 1])
+    monkeypatch.setattr(DiffusionModel, "decode", lambda *arguments: decode(*arguments) * next(factors))
+    assert [loss is None for loss in column(train(make("reward_backprop", "pixel")), "loss")] == [False, True, False]
 
 
 def test_a_reward_that_fails_in_mid_update_saves_the_update_before(make, monkeypatch):

@@ -122,7 +122,36 @@ def test_an_embeddings_folder(make, run_and_search):
 
 def test_text_and_keys_that_only_look_secret_are_kept():
     kept = {"prompts": ["pipe: a drawing", "who? me"], "max_tokens": "many", "api_key_env": "NAME", "urls": "s3://a/b"}
+    kept |= {"trigger_token": "sks", "placeholder_token": "<my-long-cat>", "path": "abfs://container@account/x"}
+    kept |= {"shards": ["https://host/0.tar?download=true", "http://host:80/a@b?file=s-{0..9}.tar"]}
     assert redaction.redact_config(kept) == kept
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"headers": {"x-api-key": SECRET}},
+        {"accessToken": SECRET},
+        {"openai_key": SECRET},
+        {"auth": ["me", SECRET]},
+        {"secret": {"value": SECRET}},
+        {"prompt_server": f"http://me:{SECRET}@host"},
+        {"bucket": f"s3://ID:ab/{SECRET}@bucket/x"},
+        {"url": f"https://host/x?t={SECRET}"},
+    ],
+    ids=range(8),
+)
+def test_the_usual_spellings_of_a_secret(options):
+    once = redaction.redact_config(options)
+    assert SECRET not in str(once) and redaction.redact_config(once) == once
+
+
+def test_an_export_finds_its_prompts_and_keeps_them_whole(make, tmp_path_factory):
+    (prompts := tmp_path_factory.mktemp("elsewhere") / "prompts.txt").write_text("a cat")
+    held_out = {"samples": 2, "metrics": [], "prompts": ["/imagine a cat, f/2 lens"]}
+    run = train(make("ddpo", data={"prompts": None, "source": str(prompts)}, evaluate=held_out, train={"max_steps": 1}))
+    assert main(["sample", "run/export", "--count", "1"]) == 0
+    assert held_out["prompts"][0] in (run / "export/diffusion_rl.json").read_text()
 
 
 @pytest.mark.parametrize(

@@ -38,9 +38,12 @@ def shareable(node: Any) -> Any:
         return {name: shareable(value) for name, value in node.items()}
     if isinstance(node, list):
         return [shareable(item) for item in node]
-    if not isinstance(node, str) or not Path(node.removeprefix("file://")).is_absolute():
+    if not isinstance(node, str):
         return node
-    path = Path(node.removeprefix("file://"))
+    path = Path(node.removeprefix("file://").removeprefix("local-dir:"))
+    # A prompt may start with a slash too, but not with a folder that exists.
+    if not (path.is_absolute() and path.name and os.path.isdir(Path(*path.parts[:2]))):
+        return node
     for folder, prefix in ((Path.cwd(), ""), (Path.home(), "~/")):
         if path.is_relative_to(folder) and folder != folder.parent:
             return prefix + path.relative_to(folder).as_posix()

@@ -49,8 +49,14 @@ class ListedData(ImageData):
     def read(self, *splits: str) -> Iterator[Example]:
         part = first_filled(self.parts, splits)
         shuffled = (part[index] for index in _shuffled_order(part, self.seed, "held out"))
-        decoded = ExampleLoader(self.config.preprocessing, self.size).stream(shuffled)
-        return (example for example in decoded if not example.error)
+        errors = []
+        for example in ExampleLoader(self.config.preprocessing, self.size).stream(shuffled):
+            if example.error:
+                errors.append(example.error)
+            else:
+                yield example
+        if part and len(errors) == len(part):
+            raise InputError(f"data: none of {len(part)} images is usable; the first was {errors[0]}")
 
     def fingerprints(self) -> dict[str, str]:
         examples = [example for part in self.parts.values() for example in part]

@@ -23,7 +23,6 @@ from diffusion_rl.trainers.base import Update
 log = redaction.logger(__name__)
 
 MAX_BAD_UPDATES = 5
-MAX_BAD_UPDATES_AT_THE_END = 2
 
 
 @dataclass
@@ -42,7 +41,7 @@ class Loop:
         """Train to the end, and let the hooks finish. A signal or a failure saves the last finished update."""
         for hook in self.hooks:
             hook.start(self.state.progress)
-        with suppress(AttributeError):  # a plug-in may have no state before its first update
+        with suppress(Exception):  # a plug-in may have no state before its first update
             self.state.mark_finished()
         with self.recorder.tracking(self.state.progress, self.timetable.total):
             with handling_signals(), saving_on_failure(self.state, self.recorder, self.processes):
@@ -59,7 +58,8 @@ class Loop:
             self._update(updates)
             self._check_bad_updates(MAX_BAD_UPDATES)
             self._assess()
-        self._check_bad_updates(MAX_BAD_UPDATES_AT_THE_END)
+        self._check_bad_updates(1)
+        self.state.check_health(with_gradient=True)  # no later update will show whether these weights can train
         self.recorder.save(self.state)
         self.recorder.trust_latest_checkpoint()
         if signal := self.processes.first(received_signal()):  # or the next stage would start
@@ -96,7 +96,8 @@ class Loop:
 
     def _check_bad_updates(self, limit: int) -> None:
         if self.bad_updates >= limit:
-            raise DivergedError(f"the loss or gradient was not finite in {self.bad_updates} updates in a row")
+            when = "the last update" if self.bad_updates == 1 else f"{self.bad_updates} updates in a row"
+            raise DivergedError(f"the loss or gradient was not finite in {when}")
 
     def _assess(self) -> None:
         """The hooks see the averaged weights and draw from derived seeds, so they change no result."""

@@ -28,7 +28,7 @@ class Recorder:
         self.processes = processes
         self._saved: Progress | None = None
         self._trusted_step: int | None = None
-        self._is_rotated = False
+        self._latest_is_trusted = False
 
     def resumed_from(self, progress: Progress) -> None:
         self._saved = replace(progress)
@@ -68,16 +68,17 @@ class Recorder:
             files = [*self.folder.ledger.owned().intersection(path.iterdir()), self.folder.checkpoints / START]
             by_name = {file.relative_to(self.folder.path).as_posix(): file for file in files}
             self.tracker.log_checkpoint(progress.step, by_name)
+        self.processes.wait()  # the others learn here if the writing failed
         self._saved = replace(progress)
-        self._is_rotated = False
+        self._latest_is_trusted = False
         return path
 
     def trust_latest_checkpoint(self) -> None:
         """Training has gone on from it with finite values, or has ended there. Only now may older ones go."""
-        if self._saved is None or self._is_rotated:
+        if self._saved is None or self._latest_is_trusted:
             return
         self._trusted_step = self._saved.step
-        self._is_rotated = True
+        self._latest_is_trusted = True
         if self.processes.is_main and self.config.train.keep_checkpoints != "all":
             self.checkpoints.rotate(self.config.train.keep_checkpoints)
 

@@ -24,7 +24,7 @@ def saving_on_failure(state: TrainingState, recorder: Recorder, processes: Proce
         was_bad_from_the_start = isinstance(error, InputError) and state.progress.step == 0
         if was_bad_from_the_start or not state.can_roll_back:
             raise
-        traceback.clear_frames(error.__traceback__)  # they hold activations, and memory may be what ran out
+        _free_activations(error)
         if not isinstance(error, PeerError):
             with suppress(RuntimeError):  # a process that was killed cannot be told
                 processes.announce_failure(str(error))
@@ -34,6 +34,13 @@ def saving_on_failure(state: TrainingState, recorder: Recorder, processes: Proce
             raise kind(f"{error}. {outcome}") from error
         log.warning("%s", outcome)
         raise
+
+
+def _free_activations(error: BaseException | None) -> None:
+    """The failed calls' frames hold them, and memory may be what ran out."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _save(state: TrainingState, recorder: Recorder) -> str:
@@ -51,4 +58,8 @@ def _advice_after_divergence(recorder: Recorder) -> str:
     healthy = recorder.set_aside_unproven()
     if healthy is None:
         return f"It was not exported; start again with {remedy}"
-    return f"It was not exported; --resume continues from {healthy}, for example with {remedy}"
+    advice = f"It was not exported; --resume continues from {healthy}, for example with {remedy}"
+    earlier = [path for path in map(recorder.checkpoints.path, recorder.checkpoints.steps()) if path < healthy]
+    if earlier:
+        advice += f". To go further back, set load.path to {earlier[-1]} and load.resume to true"
+    return advice

@@ -43,6 +43,7 @@ class TrainingState:
 
     def __post_init__(self) -> None:
         self._trainer_state: Callable[[], dict[str, Any]] = self.trainer.state_dict
+        self._finished_trainer_state = self._trainer_state
         self._storage = [parameter.data for parameter in self.optimizer.parameters]
 
     def mark_finished(self) -> None:
@@ -63,9 +64,9 @@ class TrainingState:
         for parameter, storage in zip(self.optimizer.parameters, self._storage, strict=True):
             parameter.data = storage
 
-    def check_health(self) -> None:
+    def check_health(self, with_gradient: bool = False) -> None:
         """Raise DivergedError if the weights or their average have diverged."""
-        check_health(self.trainer.model)
+        check_health(self.trainer.model, with_gradient)
         if self.ema:
             with self.ema.active():
                 check_health(self.trainer.model)

@@ -21,7 +21,7 @@ _COMPONENT_FILE = (
     r"(scheduler_|tokenizer_)?config\.json|(tokenizer|vocab|special_tokens_map|added_tokens)\.json|merges\.txt"
     r"|spiece\.model|(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
-_EXPORT = rf"(diffusion_rl|model_index)\.json|{_ADAPTER}|{_COMPONENT}/({_COMPONENT_FILE})"
+_EXPORT = rf"(diffusion_rl|model_index)\.json|{_ADAPTER}|{_COMPONENT}(/({_COMPONENT_FILE}))?|raw|kohya"
 _IN_FOLDERS = re.compile(
     rf"checkpoints/(start\.safetensors|step-\d{{8,}}(\.superseded)?/({_CHECKPOINT}))"
     r"|samples/(step-\d{8,}|before-after)\.png"
@@ -73,6 +73,8 @@ def _could_be_the_runs(file: Path, folder: Path) -> bool:
     match = _IN_FOLDERS.fullmatch(name)
     if match is None:
         return name in FILES and name != LEDGER
+    if file.is_symlink():
+        return False
     if match["export"] is None:
         return True
     # An export has one `learned_embeds.safetensors` or several with longer names, and never both.

@@ -3,15 +3,27 @@
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from diffusion_rl.errors import RunError
+from diffusion_rl.errors import InputError, RunError
 from diffusion_rl.io import layout
 from diffusion_rl.io.files import atomic, files_under, publish, scratch
 
 FORMAT_VERSION = 1
+_STAMPED_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Record:
+    files: list[str] = field(default_factory=list)
+    stamps: dict[str, str] = field(default_factory=dict)
+    """Checksums of exported files, which users may edit or replace, and which are then theirs."""
+    stages: list[str] = field(default_factory=list)
+    """The subfolders that have been stages of this run. Each has its own ledger."""
 
 
 class Ledger:
@@ -21,26 +33,48 @@ class Ledger:
         self.folder = folder
         self.path = folder / layout.LEDGER
 
-    def recorded(self) -> set[Path] | None:
-        """The files in the record, or None if the folder has no record."""
+    def read(self) -> Record | None:
+        """None if the folder has no ledger. A file of that name that is no ledger is then someone else's."""
         try:
             content = json.loads(self.path.read_text())
-            return {self.folder / name for name in content["files"]} if content["format_version"] else None
-        except (OSError, ValueError, LookupError, TypeError):
+            is_newer = content.pop("format_version") > FORMAT_VERSION
+            record = None if is_newer else Record(**content)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
             return None
+        if is_newer:
+            raise InputError(f"{self.path} was written by a later diffusion_rl; upgrade it")
+        return record
+
+    def _write(self, record: Record) -> None:
+        if record != self.read():
+            with atomic(self.path) as partial:
+                partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(record)}, indent=1))
+
+    def _name(self, file: Path) -> str:
+        return file.relative_to(self.folder).as_posix()
 
     def owned(self) -> set[Path]:
-        """The files that a run wrote. Folders from before there were records are known by their layout."""
-        recorded = self.recorded()
-        return layout.unrecorded_run_files(self.folder) if recorded is None else recorded | {self.path}
+        """The files that a run wrote. Folders from before there were ledgers are known by their layout."""
+        record = self.read()
+        if record is None:
+            return layout.unrecorded_run_files(self.folder)
+        return {self.path, *(self.folder / name for name in record.files)}
 
-    def record(self, files: Iterable[Path]) -> None:
-        """Make these files the whole record."""
-        files = set(files) - {self.path}
-        if files != self.recorded():
-            names = sorted(file.relative_to(self.folder).as_posix() for file in files)
-            with atomic(self.path) as partial:
-                partial.write_text(json.dumps({"format_version": FORMAT_VERSION, "files": names}, indent=1))
+    def edited(self) -> set[Path]:
+        """The exported files that have changed since a run wrote them."""
+        stamps = {self.folder / name: stamp for name, stamp in (self.read() or Record()).stamps.items()}
+        return {file for file, stamp in stamps.items() if file.is_file() and _stamp(file) != stamp}
+
+    def record(self, files: Iterable[Path], stamps: Mapping[Path, str | None] | None = None) -> None:
+        """Make these the run's files. They keep their stamps, except those in `stamps`."""
+        old = self.read() or Record()
+        names = {self._name(file) for file in files if file != self.path}
+        merged = old.stamps | {self._name(file): stamp for file, stamp in (stamps or {}).items()}
+        kept = {name: stamp for name, stamp in merged.items() if stamp and name in names}
+        self._write(replace(old, files=sorted(names), stamps=kept))
+
+    def record_stages(self, names: Iterable[str]) -> None:
+        self._write(replace(self.read() or Record(), stages=sorted(set(names))))
 
     @contextmanager
     def writing(self, path: Path, durable: bool = True) -> Iterator[Path]:
@@ -50,9 +84,12 @@ class Ledger:
             targets = {file: path / file.relative_to(partial) for file in files_under(partial)}
             owned = self.owned()
             present = set(files_under(path))
-            if in_the_way := (present - owned) & set(targets.values()):
+            new = set(targets.values())
+            if in_the_way := {file for file in new - (present & owned) if os.path.lexists(file)}:
                 raise RunError(f"{min(in_the_way)} was not written by a run, so it is not replaced; move it away")
-            self.record(owned | set(targets.values()))
+            is_export = (partial / layout.EXPORT_MANIFEST).exists()
+            stamps = {target: _stamp(file) for file, target in targets.items() if is_export}
+            self.record(owned | new, dict.fromkeys(new))
             for file in targets:
                 with suppress(OSError):  # some file systems have no modes
                     shutil.copymode(self.path, file)  # safetensors makes files that only their owner can read
@@ -60,16 +97,9 @@ class Ledger:
             if present <= owned and not path.is_symlink():
                 publish(partial, path, durable)
             else:
-                self._replace_one_by_one(present & owned, targets)
-            self.record((owned - present) | set(targets.values()))
-
-    def _replace_one_by_one(self, old: set[Path], targets: dict[Path, Path]) -> None:
-        """Leaves other files where they are. The index that marks a folder complete goes first and comes last."""
-        for file in sorted(old, key=layout.is_index, reverse=True):
-            file.unlink()
-        for file in sorted(targets, key=layout.is_index):
-            targets[file].parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(file, targets[file])
+                _delete_one_by_one(present & owned)
+                _move_one_by_one(targets)
+            self.record((owned - present) | new, stamps)
 
     def remove(self, path: Path) -> None:
         """Delete the run's files at or under `path`, and the folders that this leaves empty."""
@@ -82,7 +112,7 @@ class Ledger:
             with scratch(path) as hidden:  # so that it is never seen half deleted
                 path.replace(hidden)
         else:
-            self._replace_one_by_one(present & owned, {})
+            _delete_one_by_one(present & owned)
             _remove_emptied_folders(present & owned, path)
         self.record(owned - present)
 
@@ -102,6 +132,28 @@ class Ledger:
                 os.link(file, link)
             except OSError:
                 shutil.copy2(file, link)
+
+
+def _stamp(file: Path) -> str:
+    """The size and a checksum of both ends, which is quick however large the weights are."""
+    size = file.stat().st_size
+    with file.open("rb") as content:
+        start = content.read(_STAMPED_BYTES)
+        content.seek(max(0, size - _STAMPED_BYTES))
+        return f"{size} {zlib.crc32(start + content.read()):x}"
+
+
+def _delete_one_by_one(files: set[Path]) -> None:
+    """The index goes first, so that the folder is never taken for complete."""
+    for file in sorted(files, key=layout.is_index, reverse=True):
+        file.unlink()
+
+
+def _move_one_by_one(targets: dict[Path, Path]) -> None:
+    """The index comes last."""
+    for file in sorted(targets, key=layout.is_index):
+        targets[file].parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(file, targets[file])
 
 
 def _remove_emptied_folders(files: set[Path], top: Path) -> None:

@@ -39,7 +39,7 @@ class RunFolder:
 
     def run_files(self) -> set[Path]:
         """The files that are here and that a run wrote."""
-        written = self.ledger.owned() | layout.checkpoint_files(self.path)
+        written = (self.ledger.owned() - self.ledger.edited()) | layout.checkpoint_files(self.path)
         return written & layout.reserved_files(self.path)
 
     @property
@@ -54,13 +54,20 @@ class RunFolder:
         foreign = (layout.named_like_a_runs if written else layout.reserved_files)(self.path) - written
         if foreign:
             raise InputError(
-                f"output_dir: {min(foreign)} was not written by a run, and lies where this one would write; "
+                f"output_dir: {min(foreign)} was not written by a run, or was changed since, and lies where this one would write; "
                 "move it, or choose another folder"
             )
 
     def claim(self) -> None:
         """Bring the ledger up to date with what is here."""
         self.ledger.record(self.run_files())
+        self.ledger.record_stages(stage.path.name for stage in self.all_stages())
+
+    def all_stages(self) -> list["RunFolder"]:
+        """The folders of the saved config's stages, and of those that an earlier config had."""
+        record = self.ledger.read()
+        earlier = [RunFolder(self.path / name) for name in (record.stages if record else [])]
+        return [*self.stages(), *(stage for stage in earlier if stage.holds_a_run)]
 
     def stages(self) -> list["RunFolder"]:
         """The folders of the stages that the saved config names."""

@@ -94,7 +94,7 @@ class Rewards:
             with _named_failures(name):
                 result = reward(images, prompts)
                 scores = torch.as_tensor(result.cpu() if isinstance(result, Tensor) else result, dtype=torch.float64)
-            columns[:, index] = _checked(name, scores, len(images))
+            columns[:, index] = _checked(name, scores, images)
         return columns
 
     def with_gradient(self, images: Tensor, prompts: list[str], recompute: bool = False) -> Tensor:
@@ -107,7 +107,7 @@ class Rewards:
                 else:
                     scores = reward.with_gradient(images, prompts)
                 scores = scores.to(images)
-            columns.append(_checked(name, scores, len(images)))
+            columns.append(_checked(name, scores, images))
         return torch.stack(columns, dim=1)
 
 
@@ -160,13 +160,17 @@ def _test_image(size: Size) -> Tensor:
 def _named_failures(name: str) -> Iterator[None]:
     try:
         yield
+    except (torch.OutOfMemoryError, MemoryError):  # which have their own advice
+        raise
     except Exception as error:
         raise RewardError(f"reward {name} failed: {type(error).__name__}: {error}") from error
 
 
-def _checked(name: str, scores: Tensor, count: int) -> Tensor:
+def _checked(name: str, scores: Tensor, images: Tensor) -> Tensor:
+    count = len(images)
     if scores.shape not in ((count,), (count, 1)):
         raise RewardError(f"reward {name} returned the shape {list(scores.shape)} for {count} images")
-    if (~scores.isfinite()).any():
+    is_the_models_fault = images.requires_grad and (~images.isfinite()).any()  # then the loop skips the update
+    if (~scores.isfinite()).any() and not is_the_models_fault:
         raise RewardError(f"reward {name} returned NaN or infinity")
     return scores.flatten()

@@ -12,6 +12,7 @@ from diffusion_rl.config.loading import validate
 from diffusion_rl.config.parsing import apply_override
 from diffusion_rl.config.root import Config
 from diffusion_rl.evaluation.monitor import Monitor
+from diffusion_rl.redaction import remember_secrets
 from diffusion_rl.run.build import check_commands, prepare_trainer
 from diffusion_rl.run.environment import launched
 from diffusion_rl.run.inputs import check_unredacted
@@ -29,6 +30,7 @@ def evaluate_run(path: Path, options: dict[str, Any], overrides: Sequence[str], 
         for assignment in overrides:
             apply_override(raw, assignment)
         config = validate(Config, raw, str(checkpoint.path))
+        remember_secrets(config.model_dump(mode="json"))
         check_unredacted(config)
         (stage,) = config.resolved_stages()
         check_commands(stage, allow_pipe)

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from diffusion_rl.config.locations import locations
-from diffusion_rl.config.root import Config, as_json
+from diffusion_rl.config.root import Config
 from diffusion_rl.config.stage import Sections
+from diffusion_rl.data.image_files import is_hidden
 from diffusion_rl.data.shards import expand
 from diffusion_rl.data.transfer import is_local
 from diffusion_rl.errors import InputError
@@ -24,7 +25,7 @@ def run_folders(config: Config) -> list[RunFolder]:
     """The folders that a run writes in or clears: its own, its stages', and those of an earlier run's stages."""
     own = RunFolder(config.output_dir)
     stages = [RunFolder(stage.output_dir) for stage in config.resolved_stages() if stage.name]
-    return [own, *stages, *own.stages()]
+    return [own, *stages, *own.all_stages()]
 
 
 def check_unredacted(config: Sections) -> None:
@@ -32,7 +33,6 @@ def check_unredacted(config: Sections) -> None:
     needed = config.model_dump(mode="json", exclude={"tracker": True, "stages": {"__all__": {"tracker"}}})
     if keys := redacted_keys(needed):
         raise InputError(f"{keys[0]} held a secret, which was not saved; give it again with --set {keys[0]}=VALUE")
-    as_json(config)  # which remembers the secrets, so that no message shows them
 
 
 def check_inputs(config: Config) -> None:
@@ -42,6 +42,8 @@ def check_inputs(config: Config) -> None:
         for key, location in locations(stage):
             if key not in ("output_dir", "load.path"):
                 _check_location(key, location, folders)
+            if key in _PICTURE_FOLDERS and stage.sample.previews and _reads_the_run(Path(location), config):
+                raise InputError(f"output_dir is inside {key}, so the run's previews would be trained on: {location}")
     for folder in folders:
         folder.check_no_foreign_files()
 
@@ -53,13 +55,16 @@ def is_where_a_run_writes(path: Path, folders: list[RunFolder]) -> bool:
     return any(spelling.is_relative_to(place) for spelling in spellings for place in reserved)
 
 
+def _reads_the_run(pictures: Path, config: Config) -> bool:
+    run = Path(config.output_dir).resolve()
+    return run.is_relative_to(pictures.resolve()) and not is_hidden(run.relative_to(pictures.resolve()).as_posix())
+
+
 def _check_location(key: str, location: str, folders: list[RunFolder]) -> None:
     for path in _local_paths(key, location):
         if is_where_a_run_writes(path, folders):
             raise InputError(f"{key} is inside output_dir, where this run writes its own files: {path}")
     path = Path(location)
-    if key in _PICTURE_FOLDERS and any(folder.path.resolve().is_relative_to(path.resolve()) for folder in folders):
-        raise InputError(f"output_dir is inside {key}, so the run's previews would be trained on: {path}")
     if key in _WRITTEN_FOLDERS and any(part.is_file() for part in (path, *path.parents)):
         raise InputError(f"{key}: {path} must be a folder, and a file is in its way")
 

@@ -52,4 +52,8 @@ def open_result(path: Path) -> Result:
         raw["scheduler"] = {}
     elif raw["model"]["pretrained"]:
         raw["model"]["pretrained"] = full_location("model.pretrained", raw["model"]["pretrained"], path)
+    data = raw["data"] or {}
+    for name in ("source", "nouns", "activities"):  # from which `sample` takes its prompts
+        if data.get(name):
+            data[name] = full_location(f"data.{name}", data[name], path)
     return Result(validate(Config, raw, str(path / MANIFEST)), partial(read_adapters, path))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from diffusion_rl.config.data import PromptsConfig
 from diffusion_rl.config.loading import validate
+from diffusion_rl.config.locations import ELSEWHERE, locations
 from diffusion_rl.config.parsing import apply_override
 from diffusion_rl.config.root import Config
 from diffusion_rl.data.embeddings import load_array
@@ -120,7 +121,8 @@ def _prompt_inputs(model: DiffusionModel, config: Config, prompts: Sequence[str]
         return Inputs([clean_line(prompt, "--prompt") for prompt in prompts])
     if config.sample.preview_prompts:
         return Inputs(config.sample.preview_prompts)
-    if isinstance(config.data, PromptsConfig):
+    files_are_known = not any(location.startswith(ELSEWHERE) for _, location in locations(config.data))
+    if isinstance(config.data, PromptsConfig) and files_are_known:
         return Inputs(load_prompts(config.data)[:_USUAL_IMAGES])
     raise InputError("this model reads text; give --prompt")
 

@@ -17,6 +17,7 @@ from diffusion_rl.io.files import remove_leftovers
 from diffusion_rl.io.run_folder import RunFolder
 from diffusion_rl.models.weights.delta import Weights
 from diffusion_rl.parallel.strategy import Parallel
+from diffusion_rl.redaction import remember_secrets
 from diffusion_rl.run.build import DeltaSource, check_commands
 from diffusion_rl.run.environment import launched
 from diffusion_rl.run.failures import explained_failures
@@ -41,6 +42,7 @@ def train(
     folder = RunFolder(config.output_dir)
     with launched() as parallel, explained_failures():
         processes = parallel.processes
+        remember_secrets(config.model_dump(mode="json"))
         check_unredacted(config)
         for stage in config.resolved_stages():
             check_process_count(stage, processes.count)

@@ -95,7 +95,7 @@ class DDPOTrainer(RewardedTrainer):
         return terms
 
     def state_dict(self) -> dict[str, Any]:
-        return self.freeze_state()()
+        return self.rollouts.state_dict()
 
     def freeze_state(self) -> Callable[[], dict[str, Any]]:
         return self.rollouts.freeze_state()

@@ -117,7 +117,7 @@ class NFTTrainer(RewardedTrainer):
         return lambda: rollouts() | {"old_policy": self.old_policy.values}  # which only finished updates change
 
     def state_dict(self) -> dict[str, Any]:
-        return self.freeze_state()()
+        return self.rollouts.state_dict() | {"old_policy": self.old_policy.values}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.rollouts.load_state_dict(state)

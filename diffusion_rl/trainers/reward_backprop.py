@@ -68,16 +68,18 @@ class RewardBackpropTrainer(RewardedTrainer):
         generators = seeds(samples, self.config.seed, "rollout", update)
         x = initial_noise(self.model, inputs, generators)
         choices = seeds(samples, self.config.seed, "trained steps", update)
-        firsts = [self._first_trained_step(update, own) for own in choices]
+        starts = [self._first_trained_step(update, own) for own in choices]
 
-        # A LoRA changes every noise level, so the last steps alone would not hold it: the anchor is at a random one.
-        anchored = firsts
+        # A LoRA changes every noise level, so an anchor in the last steps would not hold it. It is at a random one.
+        anchor_positions = starts
         if not self.settings.random_step:
-            anchored = [randint_between(0, first, own) for first, own in zip(firsts, choices, strict=True)]
-        x = self.sampler.follow(guided, x, [path(0, position) for position in anchored], generators)
-        anchor = self.anchor.at(guided, x, anchored) if self.anchor else None
-        x = self.sampler.follow(guided, x, list(map(path, anchored, firsts)), generators)
-        return Unfinished(inputs, x, firsts, generators, anchor)
+            anchor_positions = [randint_between(0, start, own) for start, own in zip(starts, choices, strict=True)]
+        to_the_anchor = [path(0, position) for position in anchor_positions]
+        x = self.sampler.follow(guided, x, to_the_anchor, generators)
+        anchor = self.anchor.at(guided, x, anchor_positions) if self.anchor else None
+        onwards = [path(position, start) for position, start in zip(anchor_positions, starts, strict=True)]
+        x = self.sampler.follow(guided, x, onwards, generators)
+        return Unfinished(inputs, x, starts, generators, anchor)
 
     def _finish(self, guided: GuidedModel, batch: Unfinished) -> list[Tensor]:
         """The clean samples to score: one batch, and another for each of DRaFT-LV's repeats."""
