@@ -47,8 +47,8 @@ class PromptsConfig(DataSection):
     prompts: Prompts | None = key(None, "The prompts.")
     source: Location | None = key(
         None,
-        "A file with one prompt a line, or `simple_animals`, `imagenet_animals`, `imagenet_dogs`, `imagenet_all` "
-        "or `nouns_activities`.",
+        "A file with one prompt a line; a .jsonl or .json file of objects with a `prompt` and other fields; or "
+        "`simple_animals`, `imagenet_animals`, `imagenet_dogs`, `imagenet_all` or `nouns_activities`.",
     )
     nouns: Location | None = key(None, "File of nouns for `nouns_activities`. Default: the simple animals.")
     activities: Location | None = key(None, "File of activities for `nouns_activities`. Default: the paper's three.")
