@@ -47,7 +47,8 @@ def is_open_clip_name(name: str) -> bool:
     return False
 
 
-def load_open_clip(architecture: str, pretrained: str) -> VisionModel:
+def load_open_clip(architecture: str, pretrained: str, pad: bool = False) -> VisionModel:
+    """`pretrained` is a tag or a file. With `pad`, an image that is not square is padded instead of cropped."""
     import open_clip
 
     has_own_weights = ":" in architecture
@@ -57,7 +58,8 @@ def load_open_clip(architecture: str, pretrained: str) -> VisionModel:
             has_quick_gelu = open_clip.get_model_config(architecture).get("quick_gelu")
             if not has_quick_gelu:  # open_clip only warns
                 raise InputError(f"{name} would score wrongly: these weights need {architecture}-quickgelu")
-        network = open_clip.create_model(architecture, None if has_own_weights else pretrained, require_pretrained=True)
+        weights = None if has_own_weights else pretrained
+        network = open_clip.create_model(architecture, weights, require_pretrained=True, weights_only=True)
 
     @cache
     def tokenizer() -> Any:
@@ -71,7 +73,19 @@ def load_open_clip(architecture: str, pretrained: str) -> VisionModel:
         return VisionOutput(network.encode_image(x))
 
     steps = preprocess.from_open_clip(network.visual.preprocess_cfg)
+    if pad:
+        steps = preprocess.padded(steps)
     return VisionModel(name, network, steps, run, embed_texts=embed_texts)
+
+
+def load_transformers_clip(name: str, processor: str) -> VisionModel:
+    """A CLIP whose tokenizer and image processor are in another repository."""
+    import transformers
+
+    network = Repository(name).network(transformers.AutoModel)
+    if not hasattr(network, "logit_scale"):
+        raise InputError(f"{name} is a {type(network).__name__}, not a CLIP")
+    return _text_image_model(name, network, Repository(processor))
 
 
 def imagenet_labels() -> list[str]:
@@ -107,10 +121,8 @@ def _load_transformers(repository: Repository, config: dict[str, Any]) -> Vision
 
     classifies = any("ForImageClassification" in name for name in config.get("architectures") or [])
     network = repository.network(transformers.AutoModelForImageClassification if classifies else transformers.AutoModel)
-    with loading(f"the image processor of {repository.name}"):
-        steps = preprocess.from_transformers(transformers.AutoImageProcessor.from_pretrained(repository.name))
     if hasattr(network, "get_text_features"):
-        return _text_image_model(repository, network, steps)
+        return _text_image_model(repository.name, network, repository)
 
     def run(x: Tensor) -> VisionOutput:
         outputs: list[Any] = []
@@ -122,15 +134,22 @@ def _load_transformers(repository: Repository, config: dict[str, Any]) -> Vision
         return VisionOutput(features, logits)
 
     labels = [network.config.id2label[index] for index in range(network.config.num_labels)] if classifies else []
-    return VisionModel(repository.name, network, steps, run, labels)
+    return VisionModel(repository.name, network, _image_processor(repository), run, labels)
 
 
-def _text_image_model(repository: Repository, network: Any, steps: preprocess.Preprocess) -> VisionModel:
+def _image_processor(repository: Repository) -> preprocess.Preprocess:
+    import transformers
+
+    with loading(f"the image processor of {repository.name}"):
+        return preprocess.from_transformers(transformers.AutoImageProcessor.from_pretrained(repository.name))
+
+
+def _text_image_model(name: str, network: Any, processor: Repository) -> VisionModel:
     import transformers
 
     @cache
     def tokenizer() -> Any:
-        return repository.tokenizer(transformers.AutoTokenizer)
+        return processor.tokenizer(transformers.AutoTokenizer)
 
     def embed_texts(texts: list[str]) -> Tensor:
         # SigLIP pools at the last position, so it must see the padding that it was trained with.
@@ -141,4 +160,4 @@ def _text_image_model(repository: Repository, network: Any, steps: preprocess.Pr
     def run(x: Tensor) -> VisionOutput:
         return VisionOutput(network.get_image_features(pixel_values=x).pooler_output)
 
-    return VisionModel(repository.name, network, steps, run, embed_texts=embed_texts)
+    return VisionModel(name, network, _image_processor(processor), run, embed_texts=embed_texts)

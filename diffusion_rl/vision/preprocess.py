@@ -22,20 +22,39 @@ class Preprocess:
 
     def __call__(self, images: Tensor) -> Tensor:
         """8-bit images are resized as PIL would resize them. Floats in [0, 1] skip its rounding."""
-        resized = transforms.resize(images, list(self.resize), InterpolationMode(self.interpolation))
+        resized = transforms.resize(images, self._resized_size(images), InterpolationMode(self.interpolation))
         cropped = transforms.center_crop(resized, [self.crop])
         scaled = cropped / 255 if cropped.dtype == torch.uint8 else cropped.clamp(0, 1)
         return transforms.normalize(scaled, list(self.mean), list(self.std))
+
+    def _resized_size(self, images: Tensor) -> list[int]:
+        return list(self.resize)
 
     def __str__(self) -> str:
         side = "short side" if len(self.resize) == 1 else "both sides"
         return f"antialiased {self.interpolation}, {side} to {self.resize[0]}, centre crop {self.crop}"
 
 
+class PaddedPreprocess(Preprocess):
+    """Keeps the whole image: its long side becomes `crop`, and the centre crop pads its short side with black."""
+
+    def _resized_size(self, images: Tensor) -> list[int]:
+        sides = images.shape[-2:]
+        zoom = self.crop / max(sides)
+        return [round(side * zoom) for side in sides]
+
+    def __str__(self) -> str:
+        return f"antialiased {self.interpolation}, long side to {self.crop}, padded with black"
+
+
 def from_open_clip(settings: dict[str, Any]) -> Preprocess:
     size = settings["size"] if isinstance(settings["size"], int) else settings["size"][0]
     resize = [size, size] if settings["resize_mode"] == "squash" else [size]
     return Preprocess(resize, size, settings["mean"], settings["std"], settings["interpolation"])
+
+
+def padded(steps: Preprocess) -> PaddedPreprocess:
+    return PaddedPreprocess(steps.resize, steps.crop, steps.mean, steps.std, steps.interpolation)
 
 
 def from_timm(settings: dict[str, Any]) -> Preprocess:
