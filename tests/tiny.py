@@ -109,6 +109,29 @@ def transformers_clip(folder):
     transformers.CLIPProcessor(images, tokenizer()).save_pretrained(folder)
 
 
+def vlm(folder):
+    """A LLaVA that knows a few words, with two spellings of yes and of no."""
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "yes", "Yes", "no", "NO", "not", "a", "cat", "dog", "red"]
+    vocab = {word: index for index, word in enumerate([*words, "<image>"])}
+    words = transformers.BertTokenizer(vocab, do_lower_case=False, extra_special_tokens={"image_token": "<image>"})
+    words.model_input_names = ["input_ids", "attention_mask"]
+    shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(image_size=SIZE, patch_size=8, **shape),
+        text_config=transformers.LlamaConfig(vocab_size=len(vocab), initializer_range=0.5, pad_token_id=0, **shape),
+        image_token_index=vocab["<image>"],
+    )
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    transformers.LlavaProcessor(
+        transformers.CLIPImageProcessor(size={"shortest_edge": SIZE}, crop_size=SIZE),
+        words,
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template="<image> {{ messages[0].content[1].text }}",
+    ).save_pretrained(folder)
+
+
 def bert(folder):
     vocab = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "image", "contains", "a", "cat", "dog", "red"]
     shape = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}

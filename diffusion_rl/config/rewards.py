@@ -1,9 +1,10 @@
 """The entries of `trainer.rewards`."""
 
-from typing import Annotated, Any, ClassVar, Literal
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Tag, field_validator
+from pydantic import Tag, field_validator, model_validator
 
 from diffusion_rl.config.base import (
     PLUGIN,
@@ -19,6 +20,9 @@ from diffusion_rl.config.base import (
     key,
 )
 from diffusion_rl.config.locations import Location
+
+PLACEHOLDER = re.compile(r"\{(\w[\w -]*)\}")
+"""`{prompt}` or a field's `{name}` in a judge's question. Other braces, such as those of JSON, are text."""
 
 
 class WeightedReward(Section):
@@ -97,6 +101,43 @@ class ClipScoreConfig(ClipReward):
         return "required" if self.text is None else "ignored"
 
 
+class PreferenceReward(NetworkReward):
+    """A CLIP that was tuned on people's choices between images."""
+
+    may_have_gradient = True
+
+    @property
+    def prompts(self) -> Literal["required"]:
+        return "required"
+
+
+class PickScoreConfig(PreferenceReward):
+    """PickScore, a model of human preference."""
+
+    type: Literal["pickscore"] = key(REQUIRED, "The cosine of image and prompt, times the model's own scale.")
+    model: Location = key("yuvalkirstain/PickScore_v1", "Hub id or folder of a transformers CLIP.")
+    processor: Location = key(
+        "laion/CLIP-ViT-H-14-laion2B-s32B-b79K", "Hub id or folder of its tokenizer and image processor."
+    )
+
+
+class HpsConfig(PreferenceReward):
+    """Human Preference Score v2.1."""
+
+    type: Literal["hpsv2"] = key(REQUIRED, "The cosine of image and prompt.")
+    checkpoint: Location = key(
+        "xswu/HPSv2/HPS_v2.1_compressed.pt", "A local file of weights, or `OWNER/REPOSITORY/FILE` on the hub."
+    )
+    architecture: Name = key("ViT-H-14", "The open_clip architecture that the weights are for.")
+
+    @field_validator("architecture")
+    @classmethod
+    def _has_no_weights(cls, architecture: str) -> str:
+        if ":" in architecture:
+            raise ValueError("must be a name such as ViT-H-14, because the weights come from checkpoint")
+        return architecture
+
+
 class ClassifierConfig(NetworkReward):
     """A classifier's opinion."""
 
@@ -120,7 +161,7 @@ class LocalCaptioner(Section):
 
 
 class Server(Section):
-    """What the remote captioners share."""
+    """What all servers share."""
 
     url: Name = key(REQUIRED, "The server's http(s) address.", resumable=True)
     timeout: Positive = key(120.0, "Seconds that one request may take.", resumable=True)
@@ -191,6 +232,80 @@ class CaptionConfig(NetworkReward):
         return value
 
 
+Vlm = Annotated[
+    Annotated[LocalCaptioner, Tag("transformers")] | Annotated[OpenAICaptioner, Tag("openai")],
+    by_type("transformers"),
+]
+
+
+class VlmReward(NetworkReward):
+    """A reward that asks a vision-language model about each image."""
+
+    vlm: Vlm = key(REQUIRED, "The vision-language model that is asked.")
+
+    @model_validator(mode="after")
+    def _offloads_only_a_local_model(self) -> Self:
+        if isinstance(self.vlm, OpenAICaptioner):
+            self.refuse("offload", because="the server holds the model")
+        return self
+
+
+class JudgeConfig(VlmReward):
+    """A vision-language model's verdict."""
+
+    type: Literal["judge"] = key(REQUIRED, "The probability of yes against no, or a mark as a share of `scale`.")
+    question: Name = key(
+        "Does this image show {prompt}? Answer yes or no.",
+        "What is asked. `{prompt}` stands for the prompt, and `{name}` for one of its fields.",
+    )
+    scale: Count | None = key(None, "The highest mark that the question asks for. Default: it asks for yes or no.")
+
+    @property
+    def prompts(self) -> Literal["required", "ignored"]:
+        return "required" if PLACEHOLDER.search(self.question) else "ignored"
+
+    @model_validator(mode="after")
+    def _fits_the_kind_of_answer(self) -> Self:
+        if self.scale is None and self.vlm.changed("max_tokens"):
+            raise ValueError("vlm.max_tokens has no effect, because a yes/no judge reads one token")
+        if self.scale is not None and not self.changed("question"):
+            raise ValueError("scale needs a question that asks for a mark")
+        return self
+
+
+class OcrConfig(VlmReward):
+    """Text in the picture."""
+
+    type: Literal["ocr"] = key(REQUIRED, "How well the image spells the prompt's first double-quoted text, 0 to 1.")
+    question: Prompt = key(
+        "What text is written in this image? Answer with the text only.", "What the reader is asked.", min_length=1
+    )
+
+    @property
+    def prompts(self) -> Literal["required"]:
+        return "required"
+
+    @field_validator("question")
+    @classmethod
+    def _is_no_template(cls, question: str) -> str:
+        if PLACEHOLDER.search(question):
+            raise ValueError("takes no {prompt} or field, because the reader must not be told the answer")
+        return question
+
+
+class HttpConfig(Server, WeightedReward):
+    """A reward on a server of your own."""
+
+    type: Literal["http"] = key(REQUIRED, "Images, prompts and fields are posted to `url` as JSON; scores come back.")
+    api_key_env: Name | None = key(
+        None, "Environment variable that holds the key. Default: no key is sent.", resumable=True
+    )
+
+    @property
+    def prompts(self) -> Literal["optional"]:
+        return "optional"
+
+
 class CustomRewardConfig(NetworkReward):
     """A reward of your own."""
 
@@ -209,8 +324,13 @@ RewardConfig = Annotated[
     | Annotated[JpegConfig, Tag("jpeg_incompressibility")]
     | Annotated[AestheticConfig, Tag("aesthetic")]
     | Annotated[ClipScoreConfig, Tag("clip_score")]
+    | Annotated[PickScoreConfig, Tag("pickscore")]
+    | Annotated[HpsConfig, Tag("hpsv2")]
     | Annotated[ClassifierConfig, Tag("classifier")]
     | Annotated[CaptionConfig, Tag("caption_bertscore")]
+    | Annotated[JudgeConfig, Tag("judge")]
+    | Annotated[OcrConfig, Tag("ocr")]
+    | Annotated[HttpConfig, Tag("http")]
     | Annotated[CustomRewardConfig, Tag(PLUGIN)],
     by_type(),
 ]

@@ -18,7 +18,7 @@ from diffusion_rl.io.http import request
 from diffusion_rl.io.hub import Repository
 from diffusion_rl.io.images import encode, to_pil
 from diffusion_rl.rewards.base import Reward
-from diffusion_rl.rewards.captioners import LocalModel, OpenAIEndpoint
+from diffusion_rl.rewards.captioners import load_vlm
 
 # The layers that the bert-score package uses.
 _LAYERS = {
@@ -71,12 +71,12 @@ class CaptionScore(Reward):
 
     def __init__(self, config: CaptionConfig, captioner: LocalCaptioner | OpenAICaptioner) -> None:
         self.config = config
-        self.describe = LocalModel(captioner) if isinstance(captioner, LocalCaptioner) else OpenAIEndpoint(captioner)
+        self.describe = load_vlm(captioner)
         self.scorer = BertScore(config.scorer, config.scorer_layer)
 
     def __call__(self, images: Tensor, prompts: list[str]) -> list[float]:
         references = [self.config.reference.replace("{prompt}", prompt) for prompt in prompts]
-        captions = self.describe(to_pil(images), self.config.question)
+        captions = self.describe(to_pil(images), [self.config.question] * len(images))
         return self.scorer.recall(captions, references)
 
     def to(self, device: torch.device) -> None:

@@ -2,12 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from diffusion_rl.io.images import to_uint8
 from diffusion_rl.vision.model import VisionModel
+
+
+def fields_of(prompt: str) -> dict[str, Any]:
+    """The other keys of a prompt's row. Only the prompts of a JSON file have any."""
+    return getattr(prompt, "fields", {})
 
 
 class Reward(ABC):
@@ -21,6 +27,9 @@ class Reward(ABC):
     def with_gradient(self, images: Tensor, prompts: list[str]) -> Tensor:
         """[B] scores on the images' graph. The images are on the device."""
         raise NotImplementedError
+
+    def check_prompt(self, prompt: str) -> None:
+        """Raise InputError if no image could be scored against this prompt."""
 
     def to(self, device: torch.device) -> None:
         """Move any networks."""

@@ -1,9 +1,11 @@
-"""Vision-language models that describe images."""
+"""Vision-language models, which answer a question about each image."""
 
 import base64
 import json
-import os
-from typing import Any
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import transformers
@@ -16,9 +18,23 @@ from diffusion_rl.io.hub import Repository, loading
 from diffusion_rl.io.images import encode
 from diffusion_rl.io.threads import DaemonPool
 from diffusion_rl.parallel.precision import choose_dtype
-from diffusion_rl.redaction import remember
+from diffusion_rl.rewards.remote import json_headers
+
+Answer = TypeVar("Answer")
 
 _PARALLEL_REQUESTS = 8
+_TOP_LOGPROBS = 20  # the most that OpenAI gives, and vLLM by default
+
+
+class YesNo(NamedTuple):
+    """The probabilities that an answer's first token is each word, in any case and with any spaces."""
+
+    yes: float
+    no: float
+
+
+def _spells(token: str, word: str) -> bool:
+    return token.strip().lower() == word
 
 
 class LocalModel:
@@ -34,15 +50,45 @@ class LocalModel:
         if hasattr(self.processor.image_processor, "do_image_splitting"):
             self.processor.image_processor.do_image_splitting = False  # tiles of a generated image add only time
 
-    def __call__(self, images: list[Image], question: str) -> list[str]:
-        message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}
-        text = self.processor.apply_chat_template([message], add_generation_prompt=True)
-        one_image_each = [[image] for image in images]
-        inputs = self.processor(text=[text] * len(images), images=one_image_each, return_tensors="pt", padding=True)
-        inputs = inputs.to(self.network.device, self.network.dtype)
+    def __call__(self, images: list[Image], questions: list[str]) -> list[str]:
+        inputs = self._inputs(images, questions)
         tokens = self.network.generate(**inputs, max_new_tokens=self.max_tokens, do_sample=False)
         prompt_length = inputs.input_ids.shape[1]
         return self.processor.batch_decode(tokens[:, prompt_length:], skip_special_tokens=True)
+
+    def yes_or_no(self, images: list[Image], questions: list[str]) -> list[YesNo]:
+        # Unlike a plain forward pass, `generate` leaves the padding out of the positions.
+        output = self.network.generate(
+            **self._inputs(images, questions),
+            max_new_tokens=1,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        probabilities = output.logits[0].cpu().double().softmax(1)
+        yes = probabilities[:, self._answer_tokens["yes"]].sum(1)
+        no = probabilities[:, self._answer_tokens["no"]].sum(1)
+        return [YesNo(*pair) for pair in zip(yes.tolist(), no.tolist(), strict=True)]
+
+    @cached_property
+    def _answer_tokens(self) -> dict[str, list[int]]:
+        tokenizer = self.processor.tokenizer
+        texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
+        found = {}
+        for word in YesNo._fields:
+            found[word] = [token for token, text in enumerate(texts) if _spells(text, word)]
+            if not found[word]:
+                raise InputError(f'{tokenizer.name_or_path} has no single token for "{word}"')
+        return found
+
+    def _inputs(self, images: list[Image], questions: list[str]) -> Any:
+        texts = []
+        for question in questions:
+            message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}
+            texts.append(self.processor.apply_chat_template([message], add_generation_prompt=True))
+        one_image_each = [[image] for image in images]
+        inputs = self.processor(text=texts, images=one_image_each, return_tensors="pt", padding=True)
+        return inputs.to(self.network.device, self.network.dtype)
 
     def to(self, device: torch.device) -> None:
         self.network.to(device)
@@ -58,28 +104,37 @@ class OpenAIEndpoint:
         self.config = config
         self.url = config.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self.options = {"max_tokens": config.max_tokens, "temperature": 0}
-        self.headers = {"Content-Type": "application/json"}
+        self.headers = json_headers(config.api_key_env)
         self._pool = DaemonPool(_PARALLEL_REQUESTS)
-        if config.api_key_env:
-            key = os.environ.get(config.api_key_env, "").strip()
-            if not (key and key.isascii() and key.isprintable()):
-                raise InputError("the environment variable that captioner.api_key_env names does not hold a key")
-            remember(key)
-            self.headers["Authorization"] = f"Bearer {key}"
 
-    def __call__(self, images: list[Image], question: str) -> list[str]:
-        return list(self._pool.map(lambda image: self._describe(image, question), images))
+    def __call__(self, images: list[Image], questions: list[str]) -> list[str]:
+        return list(self._pool.map(self._describe, images, questions))
+
+    def yes_or_no(self, images: list[Image], questions: list[str]) -> list[YesNo]:
+        return list(self._pool.map(self._weigh, images, questions))
 
     def _describe(self, image: Image, question: str) -> str:
+        return self._ask(image, question, _caption)
+
+    def _weigh(self, image: Image, question: str) -> YesNo:
+        answer = self._ask(image, question, _yes_or_no, logprobs=True, top_logprobs=_TOP_LOGPROBS)
+        if answer is None:
+            raise InputError(
+                f"{self.url} gave no top_logprobs, which a yes/no judge needs; "
+                "use a server and a model that give them, or ask for a mark and set scale"
+            )
+        return answer
+
+    def _ask(self, image: Image, question: str, parse: Callable[[bytes], Answer], **extras: int) -> Answer:
         picture = "data:image/jpeg;base64," + base64.b64encode(encode(image, "JPEG", quality=95)).decode()
         content = [{"type": "image_url", "image_url": {"url": picture}}, {"type": "text", "text": question}]
         chat = {"model": self.config.model, "messages": [{"role": "user", "content": content}]}
 
         options = self.options
         while True:
-            body = json.dumps(chat | options).encode()
+            body = json.dumps(chat | extras | options).encode()
             try:
-                return request(self.url, body, self.config.timeout, self.config.retries, _caption, self.headers)
+                return request(self.url, body, self.config.timeout, self.config.retries, parse, self.headers)
             except StatusError as refusal:
                 adapted = _adapt_options(options, refusal)
                 if adapted == options:
@@ -98,6 +153,18 @@ def _caption(reply: bytes) -> str:
     return content.strip()
 
 
+def _yes_or_no(reply: bytes) -> YesNo | None:
+    """None if the reply has no log-probabilities. A word that is not among the likeliest tokens counts as 0."""
+    match json.loads(reply)["choices"][0]:
+        case {"message": {"refusal": str(reason)}} if reason:
+            return YesNo(0.0, 0.0)
+        case {"logprobs": {"content": [{"top_logprobs": list(likeliest)}, *_]}} if likeliest:
+            yes = sum(math.exp(entry["logprob"]) for entry in likeliest if _spells(entry["token"], "yes"))
+            no = sum(math.exp(entry["logprob"]) for entry in likeliest if _spells(entry["token"], "no"))
+            return YesNo(yes, no)
+    return None
+
+
 def _adapt_options(options: dict[str, int], refusal: StatusError) -> dict[str, int]:
     """Change the options that a refusal names. Newer OpenAI models renamed the token limit and fix the temperature."""
     adapted = dict(options)
@@ -109,3 +176,7 @@ def _adapt_options(options: dict[str, int], refusal: StatusError) -> dict[str, i
     if "temperature" in refusal.reason:
         adapted.pop("temperature", None)
     return adapted
+
+
+def load_vlm(config: LocalCaptioner | OpenAICaptioner) -> LocalModel | OpenAIEndpoint:
+    return LocalModel(config) if isinstance(config, LocalCaptioner) else OpenAIEndpoint(config)

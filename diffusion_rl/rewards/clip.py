@@ -72,15 +72,14 @@ class Aesthetic(VisionReward):
         return self.head(self.model.forward(images).features)
 
 
-class ClipScore(VisionReward):
-    """cos(image, text) - cos(image, negative text), where the text is by default the image's prompt."""
+class TextAgreement(VisionReward):
+    """The cosine of an image's embedding and its prompt's."""
 
-    def __init__(self, config: ClipScoreConfig) -> None:
-        self.config = config
-        self.model = _load_clip(config)
-        if self.model.embed_texts is None:
-            raise InputError(f"{config.model} does not embed text; give a CLIP or SigLIP model")
-        embed_texts = self.model.embed_texts
+    def __init__(self, model: VisionModel, first_text: str = "") -> None:
+        if model.embed_texts is None:
+            raise InputError(f"{model.name} does not embed text; give a CLIP or SigLIP model")
+        self.model = model
+        embed_texts = model.embed_texts
 
         # Each text is embedded alone, so that no other affects its rounding.
         @lru_cache(maxsize=_CACHED_TEXTS)
@@ -89,11 +88,26 @@ class ClipScore(VisionReward):
             return F.normalize(embed_texts([text]))[0].cpu()
 
         self._unit_embedding = unit_embedding
-        unit_embedding(config.text or "")  # a missing tokenizer is bad input, so it is found now
+        unit_embedding(first_text)  # a missing tokenizer is bad input, so it is found now
+
+    def _direction(self, prompt: str) -> Tensor:
+        return self._unit_embedding(prompt)
 
     def with_gradient(self, images: Tensor, prompts: list[str]) -> Tensor:
-        directions = torch.stack([self._unit_embedding(self.config.text or prompt) for prompt in prompts])
-        if self.config.negative_text is not None:
-            directions = directions - self._unit_embedding(self.config.negative_text)
+        directions = torch.stack([self._direction(prompt) for prompt in prompts])
         embeddings = F.normalize(self.model.forward(images).features)
         return (embeddings * directions.to(embeddings)).sum(1)
+
+
+class ClipScore(TextAgreement):
+    """cos(image, text) - cos(image, negative text), where the text is by default the image's prompt."""
+
+    def __init__(self, config: ClipScoreConfig) -> None:
+        super().__init__(_load_clip(config), config.text or "")
+        self.config = config
+
+    def _direction(self, prompt: str) -> Tensor:
+        direction = self._unit_embedding(self.config.text or prompt)
+        if self.config.negative_text is None:
+            return direction
+        return direction - self._unit_embedding(self.config.negative_text)

@@ -21,14 +21,23 @@ from diffusion_rl.rewards.classifier import Classifier
 from diffusion_rl.rewards.clip import Aesthetic, ClipScore
 from diffusion_rl.rewards.custom import CustomReward
 from diffusion_rl.rewards.jpeg import JpegSize
+from diffusion_rl.rewards.judge import Judge
+from diffusion_rl.rewards.ocr import Ocr
+from diffusion_rl.rewards.preference import HumanPreferenceScore, PickScore
+from diffusion_rl.rewards.remote import HttpReward
 
 _BUILT_IN: dict[str, Callable[[Any], Reward]] = {
     "jpeg_compressibility": JpegSize,
     "jpeg_incompressibility": JpegSize,
     "aesthetic": Aesthetic,
     "clip_score": ClipScore,
+    "pickscore": PickScore,
+    "hpsv2": HumanPreferenceScore,
     "classifier": Classifier,
     "caption_bertscore": alignment_reward,
+    "judge": Judge,
+    "ocr": Ocr,
+    "http": HttpReward,
 }
 _BATCHES_AHEAD = 4
 _SECONDS_TO_FINISH = 1
@@ -51,8 +60,16 @@ class Rewards:
             if config.is_offloaded:
                 reward.to(device)
 
+    def check_prompts(self, prompts: Sequence[str]) -> None:
+        """Refuse, before any training, a prompt that a reward could not score."""
+        for name, reward in zip(self.names, self.rewards, strict=True):
+            with _named_input_errors(name):
+                for prompt in prompts:
+                    reward.check_prompt(prompt)
+
     def try_out(self, size: Size, prompt: str) -> None:
         """Score one image, so that a reward that cannot work fails before any training."""
+        self.check_prompts([prompt])
         with self.scoring(Processes()) as scoring:
             scoring.submit(_test_image(size), [prompt])
             scoring.gather()
@@ -144,16 +161,22 @@ class Scoring:
 
 
 def _load(config: RewardConfig, device: torch.device) -> Reward:
-    try:
+    with _named_input_errors(config.label):
         reward = _BUILT_IN.get(config.type, CustomReward)(config)
-    except InputError as error:
-        raise InputError(f"reward {config.label}: {error}") from error
     reward.to(device)
     return reward
 
 
 def _test_image(size: Size) -> Tensor:
     return torch.linspace(0, 1, 3 * size.height * size.width).view(1, 3, *size)
+
+
+@contextmanager
+def _named_input_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"reward {name}: {error}") from error
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from functools import partial
 from typing import Any, TypeVar, overload
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from diffusion_rl import plugins
 from diffusion_rl.config.rewards import CustomRewardConfig
 from diffusion_rl.errors import InputError
-from diffusion_rl.rewards.base import Reward
+from diffusion_rl.rewards.base import Reward, fields_of
 
 Scorer = TypeVar("Scorer")
 _MARK = "__diffusion_rl_reward__"
@@ -27,6 +28,7 @@ def reward(scorer: Any = None, *, differentiable: bool = False) -> Any:
 
     `@reward` gets images [B, 3, H, W] in [0, 1] on the CPU, and returns one number for each.
     `@reward(differentiable=True)` gets them on the device with their graph, and returns a tensor.
+    A parameter named `fields` gets a list with a dict of each prompt's fields.
     """
     if scorer is None:
         return partial(reward, differentiable=differentiable)
@@ -35,15 +37,28 @@ def reward(scorer: Any = None, *, differentiable: bool = False) -> Any:
     return scorer
 
 
+def _call_parameters(found: Any) -> list[str]:
+    """The parameters of the function or method that gets the images."""
+    if not isinstance(found, type):
+        function = found
+    elif issubclass(found, torch.nn.Module) and found.__call__ is torch.nn.Module.__call__:
+        function = found.forward
+    else:
+        function = found.__call__
+    return list(inspect.signature(function).parameters)
+
+
 class CustomReward(Reward):
     def __init__(self, config: CustomRewardConfig) -> None:
         found: Any = plugins.find(config.type)
         if inspect.getattr_static(found, _MARK, None) is not True:
             raise InputError(f"{config.type} is not a reward; mark it with @diffusion_rl.reward")
         is_class = isinstance(found, type)
+        self.takes_fields = "fields" in _call_parameters(found) and "fields" not in config.options
         positional = [] if is_class else ["images", "prompts"]
+        named: dict[str, Any] = {"fields": []} if self.takes_fields and not is_class else {}
         try:
-            inspect.signature(found).bind(*positional, **config.options)
+            inspect.signature(found).bind(*positional, **named, **config.options)
         except TypeError as error:
             raise InputError(f"{config.type} does not fit its options: {error}") from None
         try:
@@ -62,7 +77,8 @@ class CustomReward(Reward):
 
     def with_gradient(self, images: Tensor, prompts: list[str]) -> Tensor:
         # Copies, so that a reward which changes its arguments does not affect the next.
-        return self.scorer(images.clone(), list(prompts))
+        named = {"fields": [deepcopy(fields_of(prompt)) for prompt in prompts]} if self.takes_fields else {}
+        return self.scorer(images.clone(), list(prompts), **named)
 
     def to(self, device: torch.device) -> None:
         self.device = device

@@ -1,0 +1,85 @@
+"""A vision-language model's verdict as a reward: yes or no, or a mark."""
+
+import json
+import re
+
+import torch
+from torch import Tensor
+
+from diffusion_rl import redaction
+from diffusion_rl.config.rewards import PLACEHOLDER, JudgeConfig
+from diffusion_rl.errors import InputError
+from diffusion_rl.io.images import to_pil
+from diffusion_rl.rewards.base import Reward, fields_of
+from diffusion_rl.rewards.captioners import YesNo, load_vlm
+
+log = redaction.logger(__name__)
+
+_NUMBER = r"-?\d+(?:\.\d+)?"
+_LABELLED_NUMBER = rf"\b(?:score|mark|rating)\W*?[:=]\W*?({_NUMBER})"
+
+
+def fill(question: str, prompt: str) -> str:
+    """Replace the placeholders in one pass, so that braces in a prompt or a field stay text."""
+    values = fields_of(prompt) | {"prompt": prompt}
+
+    def replacement(placeholder: re.Match[str]) -> str:
+        name = placeholder[1]
+        value = values.get(name)
+        if value is None:
+            raise InputError(f'question has {{{name}}}, but the prompt "{prompt:.80}" has no field "{name}"')
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+    return PLACEHOLDER.sub(replacement, question)
+
+
+def read_mark(answer: str, scale: int) -> float | None:
+    """The last number with a label such as "Score:", or else the only number. None if it is not on the scale."""
+    mention_of_scale = rf"(?:\b[01]\s*(?:to|-)|out of|/)\s*{scale}\b"
+    text = re.sub(mention_of_scale, "", answer.lower())
+    labelled = re.findall(_LABELLED_NUMBER, text)
+    numbers = labelled[-1:] or re.findall(_NUMBER, text)
+    if len(numbers) != 1:
+        return None
+    mark = float(numbers[0])
+    return mark if 0 <= mark <= scale else None
+
+
+class Judge(Reward):
+    def __init__(self, config: JudgeConfig) -> None:
+        self.config = config
+        one_token = config.vlm.model_copy(update={"max_tokens": 1})
+        self.vlm = load_vlm(config.vlm if config.scale else one_token)
+        self._has_warned = False
+
+    def check_prompt(self, prompt: str) -> None:
+        fill(self.config.question, prompt)
+
+    def __call__(self, images: Tensor, prompts: list[str]) -> list[float]:
+        pictures = to_pil(images)
+        questions = [fill(self.config.question, prompt) for prompt in prompts]
+        if scale := self.config.scale:
+            return [self._share_of_scale(answer, scale) for answer in self.vlm(pictures, questions)]
+        return [self._share_of_yes(answer) for answer in self.vlm.yes_or_no(pictures, questions)]
+
+    def _share_of_scale(self, answer: str, scale: int) -> float:
+        mark = read_mark(answer, scale)
+        if mark is None:
+            self._warn_once(f"the answer {redaction.redact(answer)!r:.200} holds no clear mark from 0 to {scale}")
+            return 0.0
+        return mark / scale
+
+    def _share_of_yes(self, answer: YesNo) -> float:
+        total = answer.yes + answer.no
+        if total == 0:
+            self._warn_once("an answer begins with neither yes nor no")
+            return 0.0
+        return answer.yes / total
+
+    def _warn_once(self, problem: str) -> None:
+        if not self._has_warned:
+            log.warning("reward %s: %s; such answers score 0, with no further warning", self.config.label, problem)
+        self._has_warned = True
+
+    def to(self, device: torch.device) -> None:
+        self.vlm.to(device)
