@@ -210,9 +210,9 @@ def test_rewards_are_standardised_within_each_group(make):
 
 def test_the_reward_rises_with_ddim_and_a_lora(make):
     """The paper's own path. With little noise at the last level, even a random noise predictor can steer."""
-    raw = make(
-        "ddpo", "pixel", scheduler={"num_train_timesteps": 30, "beta_end": 0.1}, sample={"batch_size": 64, "size": 4}
-    )
-    settings = {"max_steps": 20, "batch_size": 64, "micro_batch_size": 128, "lr": 0.02}
+    gentle = {"num_train_timesteps": 100, "beta_end": 0.05}
+    lora = {"lora": {"targets": ["conv_out"]}}
+    raw = make("ddpo", "pixel", scheduler=gentle, unet=lora, sample={"batch_size": 64, "size": 2})
+    settings = {"max_steps": 10, "batch_size": 64, "micro_batch_size": 256, "lr": 0.03}
     run = train(raw, trainer={"samples_per_epoch": 64}, train=settings, evaluate={"samples": 32, "metrics": []})
     assert column(run, "eval/reward_gain")[-1] > 3 * column(run, "eval/reward_gain_stderr")[-1] > 0

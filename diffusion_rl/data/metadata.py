@@ -73,16 +73,23 @@ def _heading(name: str) -> str:
     return "_".join(words).replace("filename", _FILE_COLUMN)
 
 
-def json_rows(path: Path) -> Iterator[_Row]:
+def json_lines(path: Path) -> dict[str, Any]:
+    """Return each line's value under its place in the file, as messages name it."""
+    values = {}
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         if not line.strip():
             continue
         where = f"{path}, line {number}"
         try:
             # Files that were joined have a byte-order mark at each seam.
-            cells = json.loads(line.lstrip("\ufeff"), object_pairs_hook=unique_keys)
+            values[where] = json.loads(line.lstrip("\ufeff"), object_pairs_hook=unique_keys)
         except (ValueError, RecursionError) as error:
             raise InputError(f"{where}: expected one JSON object a line ({error})") from None
+    return values
+
+
+def json_rows(path: Path) -> Iterator[_Row]:
+    for where, cells in json_lines(path).items():
         if not isinstance(cells, dict):
             raise InputError(f"{where}: expected one JSON object a line")
         yield _Row(where, cells)

@@ -6,7 +6,8 @@ from typing import Any
 
 from diffusion_rl.config.data import PromptsConfig
 from diffusion_rl.config.messages import nearest
-from diffusion_rl.config.parsing import parse_json, unique_keys
+from diffusion_rl.config.parsing import parse_json
+from diffusion_rl.data.metadata import json_lines
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.text import clean_line, read_text
 from diffusion_rl.vision.loading import imagenet_labels
@@ -49,25 +50,11 @@ def _read_prompt_file(path: str) -> list[str]:
     suffix = Path(path).suffix.lower()
     if suffix not in (".jsonl", ".json"):
         return read_lines(path)
-    rows = _jsonl_rows(path) if suffix == ".jsonl" else _json_rows(path)
+    rows = json_lines(Path(path)) if suffix == ".jsonl" else _json_rows(path)
     if not rows:
         raise InputError(f"{path} holds no prompts")
     prompt_key = _prompt_key(list(rows.values()))
     return [_prompt_of(row, prompt_key, where) for where, row in rows.items()]
-
-
-def _jsonl_rows(path: str) -> dict[str, Any]:
-    """Return each row under its place in the file, as messages name it."""
-    rows = {}
-    for number, line in enumerate(read_text(path).split("\n"), start=1):
-        if not line.strip():
-            continue
-        where = f"{path}, line {number}"
-        try:
-            rows[where] = json.loads(line, object_pairs_hook=unique_keys)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{where}: expected one JSON object a line ({error}); {_FORMATS}") from None
-    return rows
 
 
 def _json_rows(path: str) -> dict[str, Any]:

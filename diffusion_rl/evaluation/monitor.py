@@ -54,6 +54,9 @@ class Monitor:
         self.against_start = against_start or not self.has_real_images
         self.extra_rewards = Rewards(self.settings.rewards, model.device)
         self.extra_rewards.try_out(model.default_size, first_two[0].prompts[0])
+        if not self.has_real_images:  # whose captions could be had only by reading them all
+            for inputs in held_out(self.settings.samples):
+                self.extra_rewards.check_prompts(inputs.prompts)
         self.reference = ImageSet()
         self.latest = ImageSet()
 

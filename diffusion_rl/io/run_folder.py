@@ -54,8 +54,8 @@ class RunFolder:
         foreign = (layout.named_like_a_runs if written else layout.reserved_files)(self.path) - written
         if foreign:
             raise InputError(
-                f"output_dir: {min(foreign)} was not written by a run, or was changed since, and lies where this one would write; "
-                "move it, or choose another folder"
+                f"output_dir: {min(foreign)} was not written by a run, or was changed since, and lies where this one "
+                "would write; move it, or choose another folder"
             )
 
     def claim(self) -> None:
