@@ -3,6 +3,7 @@ import gc
 import logging
 import os
 import shutil
+import signal
 
 import huggingface_hub.constants
 import pytest
@@ -15,6 +16,7 @@ from tests.helpers import ROOT, write_pairs, write_pictures
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may have been started under nohup
 
 
 def pytest_collection_modifyitems(items):

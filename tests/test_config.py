@@ -60,7 +60,7 @@ def test_every_key_is_described():
         (DDPO, "train.lr=-1", "train.lr = -1: should be greater than 0"),
         (DDPO, "train.epochs=true", "train.epochs = true"),
         (DDPO, "train.precision=bfloat16", 'did you mean "bf16"'),
-        (DDPO, "trainer.type=dppo", 'trainer.type = "dppo".*did you mean "ddpo"'),
+        (DDPO, "trainer.type=ddpoo", 'trainer.type = "ddpoo".*did you mean "ddpo"'),
         (DDPO, "trainer.rewards.0.type=asthetic", 'trainer.rewards.0.type.*did you mean "aesthetic"'),
         (DDPO, "sample.eta=0", "sample.eta"),
         (DDPO, "trainer.group_size=1", "group_size 1"),

@@ -39,7 +39,7 @@ def test_configs_validate(page):
 def test_commands_exist_and_parse(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     for line in "".join(blocks(page, "sh")).splitlines():
-        line = line.partition(" > ")[0].partition(" #")[0]
+        line = line.partition(" > ")[0].partition(" #")[0].removesuffix(" &")
         if found := re.search(r"(?:\b(train|evaluate)\.py|^diffusion-rl (\w+))(.*)", line):
             arguments = _parser().parse_args([found[1] or found[2], *shlex.split(found[3])])
             if "config" in arguments:

@@ -40,6 +40,8 @@ PAIRS = [
 @pytest.mark.parametrize(("trainer", "family"), PAIRS)
 def test_the_export_gives_the_trainers_image_in_a_stock_pipeline(make, built, trainer, family):
     raw = make(trainer, family, sample=FOUR_STEPS, train={"max_steps": 2, "lr": 0.05})
+    if trainer == "nft" and family != "pixel":
+        raw["sample"]["guidance_scale"] = 5.0  # as in the stock image
     prompt = "a <x>" if trainer == "textual_inversion" else "a cat"
     before = our_image(build(raw).trainer.model, parse(raw).sample, prompt)
     if trainer != "textual_inversion":

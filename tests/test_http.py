@@ -127,7 +127,7 @@ def test_a_server_that_stays_away_fails_the_run(pauses):
     local = write_shards([2, 2])
     with server(files) as url:
         data = stream(local, urls=f"{url}/{local['urls']}?token=secret")
-    with pytest.raises(RunError, match=r"0000.\.tar failed after 7 tries") as error:
+    with pytest.raises(RunError, match=r"0000.\.tar\?<redacted> failed after 7 tries") as error:
         take(data, 1)
     assert pauses == [2, 4, 8, 16, 30] and "secret" not in str(error.value)
 
@@ -156,7 +156,7 @@ def test_shards_that_were_not_probed_count_when_they_are_opened(monkeypatch, tmp
 def test_failing_commands_are_missing_shards_and_are_not_quoted(caplog):
     write_shards([2])
     data = stream({"type": "webdataset", "urls": "pipe:TOKEN=secret cat shards/{00000..00009}.tar"})
-    with pytest.raises(InputError, match=r"2 of 10 shards are missing: pipe:\.\.\. shards/0000") as error:
+    with pytest.raises(InputError, match=r"2 of 10 shards are missing: pipe:<redacted> shards/0000") as error:
         take(data, 10)
     assert "secret" not in caplog.text + str(error.value)
 

@@ -76,7 +76,8 @@ def test_two_processes_equal_one(make, built):
     result = launch(*(training(name, raw) for name, raw in cases.items()), training("streamed", shards))
     assert result.returncode == 0, result.stderr
     first, second = (json.loads(Path(f"rows-{rank}.json").read_text()) for rank in range(2))
-    assert first == second and first[:2] == [6, 6] and len(column("streamed", "loss")) == 8
+    # Half of three batches of four, and the two rows of the last health check.
+    assert first == second and first[:2] == [6 + 2, 6 + 2] and len(column("streamed", "loss")) == 8
     for name, raw in cases.items():
         alone = train(raw, output_dir=f"{name}-alone")
         assert_same(weights(name), weights(alone), 1e-5)

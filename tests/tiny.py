@@ -180,5 +180,6 @@ def config(built, pictures, kind, family="sd", **sections):
     if kind == "dpo":
         raw["data"] = {"type": "pairs", "path": str(Path(pictures).with_name("pairs"))}
     if "rewards" in TRAINERS[kind]:
+        raw["watch"] = False  # it has its own tests
         raw["data"] = None if family == "pixel" else {"type": "prompts", "prompts": ["a cat", "a dog"]}
     return merge(raw, sections)

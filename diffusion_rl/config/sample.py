@@ -36,6 +36,10 @@ class SampleConfig(Section):
     previews: int = key(8, "Images in a preview grid; 0 switches previews off.", ge=0, le=1024, resumable=True)
     preview_prompts: Prompts | None = key(None, "Prompts for previews. Default: taken from the data.", resumable=True)
 
+    def passes_for(self, steps: float) -> float:
+        """Roughly what an image of so many steps costs, in forward passes. Decoding and scoring it count as two."""
+        return steps * (1 if self.guidance_scale == 1 else 2) + 2
+
     def with_changes(self, changes: SamplerChanges | None) -> "SampleConfig":
         if changes is None:
             return self

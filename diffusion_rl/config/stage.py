@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import StringConstraints, ValidationInfo, field_validator
 
-from diffusion_rl.config.base import REQUIRED, Natural, Section, key
+from diffusion_rl.config.base import REQUIRED, Natural, Off, Section, key
 from diffusion_rl.config.data import DataConfig, ImagesConfig, WebDatasetConfig
 from diffusion_rl.config.evaluate import EvaluateConfig
 from diffusion_rl.config.load import LoadConfig
@@ -15,11 +15,12 @@ from diffusion_rl.config.tracker import ConsoleConfig, TrackerConfig
 from diffusion_rl.config.train import TrainConfig
 from diffusion_rl.config.trainers import TrainerConfig
 from diffusion_rl.config.trainers.base import TrainerSettings
+from diffusion_rl.config.watch import WatchConfig
 
 _WHOLE_UNET_LR = 1e-5
 UNRANKED = (
     "exporting the best checkpoint (train.export_best, evaluate.max_drift) needs train.keep_best, "
-    "and data.splits.val or, for a trainer with rewards, an evaluate section"
+    "and data.splits.val or, for a trainer with rewards, the watch or an evaluate section"
 )
 
 
@@ -36,6 +37,7 @@ class Sections(Section):
     sample: SampleConfig = key(SampleConfig(), "How images are drawn.", validate_default=True)
     train: TrainConfig = key(TrainConfig(), "The loop.", validate_default=True)
     evaluate: EvaluateConfig | None = key(None, "Evaluation during training. Default, or when empty: none.")
+    watch: WatchConfig | Off = key(WatchConfig(), "On by default for trainers with rewards.", resumable=True)
     tracker: TrackerConfig = key(ConsoleConfig(), "Where progress is shown.", resumable=True)
     load: LoadConfig | None = key(None, "An earlier run to resume or to take weights from.", resumable=True)
 
@@ -83,6 +85,16 @@ class Sections(Section):
         return self.train.export_best or bool(self.evaluate and self.evaluate.max_drift)
 
     @property
+    def ranks_by_watch(self) -> bool:
+        """Whether the watch chooses the best checkpoint. A run that exports the best of its evaluations does not."""
+        if not (self.watch and self.trainer_settings.rolls_out):
+            return False
+        if self.evaluate is None:
+            return True
+        has_budget = getattr(self.trainer, "drift_budget", None) is not None
+        return not self.evaluate.max_drift and (has_budget or not self.train.export_best)
+
+    @property
     def has_validation(self) -> bool:
         return isinstance(self.data, ImagesConfig) and bool(self.data.splits and self.data.splits.val)
 
@@ -108,6 +120,8 @@ class Sections(Section):
         if not self.sample.previews:
             paths = ["sample.preview_prompts", "train.preview_every_steps", "train.preview_every_epochs"]
             reasons |= dict.fromkeys(paths, "sample.previews is 0")
+        if not self.trainer_settings.rolls_out:
+            reasons |= {f"watch.{name}": "the trainer has no rewards" for name in WatchConfig.model_fields}
         if self.unet.architecture:
             reasons["model.revision"] = "there is no model.pretrained"
         return {path: reason for path, reason in reasons.items() if self._is_changed(path)}

@@ -104,7 +104,9 @@ class TrainConfig(Section):
     save_every_samples: Count | None = key(None, "Samples between checkpoints instead.")
     save_every_epochs: Count | None = key(None, "Epochs between checkpoints instead.")
     keep_checkpoints: Count | Literal["all"] = key(2, "How many of the latest checkpoints stay.")
-    keep_best: bool = key(True, "Also keep the one with the lowest validation loss or the highest held-out reward.")
+    keep_best: bool = key(
+        True, "Also keep the best: the lowest validation loss, or the highest held-out reward with no collapse."
+    )
     export_best: bool = key(False, "Export the best checkpoint instead of the last. Implied by `evaluate.max_drift`.")
     export_every_steps: Count | None = key(None, "Updates between extra exports into `snapshots/`.")
     export_every_epochs: Count | None = key(None, "Epochs between extra exports instead.")

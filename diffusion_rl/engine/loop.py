@@ -81,12 +81,13 @@ class Loop:
 
     def _apply(self, loss_is_finite: bool) -> dict[str, float]:
         state = self.state
-        lr = self.timetable.lr(state.progress.step)
+        lr = self.timetable.lr(state.progress.step) * state.trainer.lr_factor()
         step = state.optimizer.step(lr, loss_is_finite)
         metrics = {"lr": lr, "grad_norm": step.gradient_norm}
         if step.was_applied:
             self.bad_updates = 0
-            state.trainer.after_step(lr)
+            if isinstance(logged := state.trainer.after_step(lr), dict):
+                metrics |= logged
             if state.ema:
                 metrics["ema_decay"] = state.ema.update(state.optimizer.updates_applied)
         elif not (loss_is_finite and state.optimizer.is_finding_scale):

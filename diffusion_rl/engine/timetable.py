@@ -7,7 +7,7 @@ from diffusion_rl.config.stage import Stage
 from diffusion_rl.functional.rates import lr_factor
 from diffusion_rl.trainers.base import Trainer
 
-Event = Literal["save", "preview", "validate", "evaluate", "snapshot"]
+Event = Literal["save", "preview", "validate", "evaluate", "watch", "snapshot"]
 
 _ROUNDING = 1e-9
 _USUAL_INTERVAL = 100

@@ -11,7 +11,7 @@ LEDGER = "written.json"
 CHECKPOINT_INDEX = "checkpoint.json"
 EXPORT_MANIFEST = "diffusion_rl.json"
 
-FILES = (LEDGER, "config.json", "versions.json", "notes.json", "metrics.jsonl", "report.html")
+FILES = (LEDGER, "config.json", "versions.json", "notes.json", "metrics.jsonl", "watch.jsonl", "report.html")
 FOLDERS = ("export", "snapshots", "samples", "checkpoints")
 
 _CHECKPOINT = r"checkpoint\.json|(weights|average|state)\.safetensors"
@@ -72,7 +72,7 @@ def _could_be_the_runs(file: Path, folder: Path) -> bool:
     name = file.relative_to(folder).as_posix()
     match = _IN_FOLDERS.fullmatch(name)
     if match is None:
-        return name in FILES and name != LEDGER
+        return name in FILES and name not in (LEDGER, "watch.jsonl")  # which no such run wrote
     if file.is_symlink():
         return False
     if match["export"] is None:

@@ -1,7 +1,6 @@
 """The files of a run folder, apart from what is in its checkpoints and exports."""
 
 import json
-import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -31,6 +30,7 @@ class RunFolder:
         self.versions = self.path / "versions.json"
         self.notes = self.path / "notes.json"
         self.metrics = self.path / "metrics.jsonl"
+        self.looks = self.path / "watch.jsonl"
         self.report = self.path / "report.html"
         self.checkpoints = self.path / "checkpoints"
         self.samples = self.path / "samples"
@@ -132,24 +132,32 @@ class RunFolder:
         for at, path in [*self.previews().items(), *_by_step(self.snapshots, "").items()]:
             if at > step:
                 self.ledger.remove(path)
-        with self.ledger.writing(self.metrics) as partial:
-            partial.write_text("".join(json.dumps(row) + "\n" for row in self.read_metrics() if row["step"] <= step))
+        self._rewind_log(self.metrics, step)
+        if self.looks in self.ledger.owned():
+            self._rewind_log(self.looks, step)
+
+    def _rewind_log(self, path: Path, step: int) -> None:
+        with self.ledger.writing(path) as partial:
+            partial.write_text("".join(json.dumps(row) + "\n" for row in _read_log(path) if row["step"] <= step))
 
     def write_picture(self, image: Image, path: Path) -> None:
         with self.ledger.writing(path, durable=False) as partial:
             image.save(partial, "PNG")
 
     def append_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        row = {"step": step, **{name: value if math.isfinite(value) else None for name, value in metrics.items()}}
-        with self.metrics.open("a") as file:
-            file.write(json.dumps(row) + "\n")
+        _append(self.metrics, {"step": step, **metrics})
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        rows = []
-        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else []:
-            with suppress(ValueError):  # the line that a crash tore
-                rows.append(json.loads(line))
-        return [row for row in rows if isinstance(row, dict) and "step" in row]
+        return _read_log(self.metrics)
+
+    def append_look(self, step: int, look: Mapping[str, Any]) -> None:
+        """Record what the watch saw of each prompt."""
+        if not self.looks.exists():
+            self._rewind_log(self.looks, step)  # which enters it in the ledger
+        _append(self.looks, {"step": step, **look})
+
+    def read_looks(self) -> dict[int, dict[str, Any]]:
+        return {row["step"]: row for row in _read_log(self.looks)}
 
     @property
     def comparison(self) -> Path:
@@ -163,6 +171,20 @@ class RunFolder:
 
     def snapshot(self, step: int) -> Path:
         return self.snapshots / f"step-{step:08}"
+
+
+def _append(path: Path, row: dict[str, Any]) -> None:
+    finite = json.loads(json.dumps(row), parse_constant=lambda _: None)  # JSON has no NaN
+    with path.open("a") as file:
+        file.write(json.dumps(finite) + "\n")
+
+
+def _read_log(path: Path) -> list[dict[str, Any]]:
+    rows = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with suppress(ValueError):  # the line that a crash tore
+            rows.append(json.loads(line))
+    return [row for row in rows if isinstance(row, dict) and "step" in row]
 
 
 @cache

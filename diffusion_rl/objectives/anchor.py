@@ -19,15 +19,12 @@ class AnchorPoint(NamedTuple):
     positions: list[int]
     reference_x0: Tensor
 
-    def distance(self, x0: Tensor) -> Tensor:
-        """[B]: the mean of (x0 - reference x0)^2, for the trained model's estimate `x0` at this point."""
-        return distance(x0, self.reference_x0, "l2")
-
 
 class Anchor:
     """Make it while the model has its starting weights."""
 
-    def __init__(self, model: DiffusionModel, sampler: Sampler) -> None:
+    def __init__(self, model: DiffusionModel, sampler: Sampler, weight: float) -> None:
+        self.weight = weight
         self.sampler = sampler
         self.reference = WeightCopy(trained_weights(model))
 
@@ -35,3 +32,8 @@ class Anchor:
     def at(self, predict: Predictor, x: Tensor, positions: list[int]) -> AnchorPoint:
         with self.reference.active():
             return AnchorPoint(x, positions, self.sampler.estimate(predict, x, positions))
+
+    def added_to(self, terms: dict[str, Tensor], point: AnchorPoint, x0: Tensor) -> dict[str, Tensor]:
+        """Add weight x mean((x0 - reference x0)^2) to the loss, for the trained model's estimate `x0` at `point`."""
+        squared = distance(x0, point.reference_x0, "l2")
+        return terms | {"loss": terms["loss"] + self.weight * squared, "anchor": squared}

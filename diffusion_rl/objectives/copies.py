@@ -36,6 +36,11 @@ class WeightCopy:
         """copy = decay copy + (1 - decay) parameters."""
         torch._foreach_lerp_(list(self.values.values()), list(self.parameters.values()), 1 - decay)
 
+    @torch.no_grad()
+    def attract(self, share: float) -> None:
+        """parameters = copy + share (parameters - copy)."""
+        torch._foreach_lerp_(list(self.parameters.values()), list(self.values.values()), 1 - share)
+
     def load(self, weights: Weights) -> None:
         for name, value in self.values.items():
             value.copy_(weights[name])

@@ -28,6 +28,11 @@ class Prompts:
         source = generator(self.seed, "prompts", rollout)
         return [self.training[randint(len(self.training), source)] for _ in range(count)]
 
+    def some(self, prompts: Sequence[str], count: int, purpose: str) -> list[str]:
+        """At most `count` different ones of `prompts`, chosen at random and kept in their order."""
+        different = list(dict.fromkeys(prompts))
+        return [different[index] for index in sorted(permutation(len(different), self.seed, purpose)[:count])]
+
     def held_out(self, count: int) -> Inputs:
         order = permutation(len(self.evaluation), self.seed, "held out")
         return Inputs([self.evaluation[order[index % len(order)]] for index in range(count)])

@@ -148,9 +148,6 @@ class Rollouts:
             histograms[f"rewards/{name}"] = column.tolist()
         return metrics, histograms
 
-    def state_dict(self) -> dict[str, Any]:
-        return self._state_dict(self.advantages.history, self._updates_left)
-
     def freeze_state(self) -> Callable[[], dict[str, Any]]:
         # Nothing is copied: while updates are left, no rollout replaces the samples that they need.
         return partial(self._state_dict, self.advantages.history, self._updates_left)

@@ -31,6 +31,7 @@ class WindowSampler:
         self.sampler = sampler
         self.window = trainer.window or self._every_noisy_step()
         self.keeps_means = trainer.normalize_ratio
+        self.keeps_x0 = bool(trainer.anchor_weight or trainer.drift_budget)
 
     def _every_noisy_step(self) -> WindowConfig:
         """A last step with no variance has no log-probability, so it is left out."""
@@ -91,4 +92,6 @@ class WindowSampler:
         kept = {"starts": torch.tensor(starts), "latents": latents, "log_probs": torch.stack(log_probs, dim=1)}
         if self.keeps_means:
             kept["means"] = torch.stack(means, dim=1)
+        if self.keeps_x0:
+            kept["x0"] = x0.cpu()
         return Drawn(x0, kept)

@@ -30,11 +30,12 @@ def received_signal() -> str | None:
 
 @contextmanager
 def handling_signals() -> Iterator[None]:
-    """Catch SIGINT, SIGTERM and SIGHUP. One that is ignored, as SIGHUP is under nohup, stays ignored."""
-    numbers = []
-    if threading.current_thread() is threading.main_thread():
-        available = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-        numbers = [number for number in available if signal.getsignal(number) is not signal.SIG_IGN]
+    """Catch SIGINT and SIGTERM, and SIGHUP unless it is ignored, as it is under nohup."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
     previous = {number: signal.signal(number, _handle) for number in numbers}
     try:
         yield

@@ -13,7 +13,7 @@ from diffusion_rl.engine.ema import Ema
 from diffusion_rl.engine.hooks.base import Hook
 from diffusion_rl.engine.hooks.previews import Previews, preview_inputs
 from diffusion_rl.engine.hooks.results import Exports, Report
-from diffusion_rl.engine.hooks.scores import DriftGuard, Evaluation, KeepBest, Validation
+from diffusion_rl.engine.hooks.scores import DriftGuard, Evaluation, KeepBest, Validation, Watching
 from diffusion_rl.engine.loop import Loop
 from diffusion_rl.engine.optimizer import Optimizer
 from diffusion_rl.engine.recorder import Recorder
@@ -22,6 +22,7 @@ from diffusion_rl.engine.timetable import Timetable
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.monitor import Monitor
 from diffusion_rl.evaluation.report import write_report
+from diffusion_rl.evaluation.watch import Watch
 from diffusion_rl.io.run_folder import RunFolder
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.delta import Weights, is_token
@@ -29,6 +30,7 @@ from diffusion_rl.parallel.strategy import Parallel
 from diffusion_rl.run.build import DeltaSource, configured_delta, prepare_trainer
 from diffusion_rl.tracking.base import Tracker
 from diffusion_rl.tracking.console import ConsoleTracker
+from diffusion_rl.trainers.rewarded import RewardedTrainer
 
 log = redaction.logger(__name__)
 
@@ -62,7 +64,11 @@ class StageRun:
         self.monitor = None
         if config.evaluate:
             self.monitor = Monitor(config, model, trainer.held_out, trainer.rewards, self.processes)
-        is_ranked = (self.monitor and trainer.rewards) or trainer.validation()
+        self.watch = None
+        if config.watch and isinstance(trainer, RewardedTrainer):
+            self.watch = Watch(config, config.watch, trainer, self.folder)
+            self.timetable.intervals["watch"] = self.watch.interval()
+        is_ranked = self.watch or (self.monitor and trainer.rewards) or trainer.validation()
         if config.exports_best and not is_ranked:
             raise InputError(UNRANKED)
 
@@ -84,9 +90,11 @@ class StageRun:
             hooks.append(Evaluation(self.monitor, timetable))
         if config.evaluate and config.evaluate.max_drift:
             hooks.append(DriftGuard(config.evaluate.max_drift, config.evaluate.stop_on_drift, timetable))
+        if self.watch:
+            hooks.append(Watching(self.watch, config.ranks_by_watch, timetable))
         hooks.append(Validation(self.prepared.trainer, timetable, self.processes))
         if config.train.keep_best:
-            hooks.append(KeepBest())
+            hooks.append(KeepBest("watch/reward" if config.ranks_by_watch else "eval/reward"))
         if self.preview_inputs:
             hooks.append(Previews(config, model, self.preview_inputs, timetable, self.recorder, self.processes))
         hooks.append(Exports(config, model, self.state, timetable, self.recorder, self.processes))
@@ -108,6 +116,8 @@ class StageRun:
         )
         if self.monitor:
             self.monitor.set_reference()
+        if self.watch:
+            self.watch.set_reference()
         if self.checkpoint:
             self.state.restore(self.checkpoint)
             self.recorder.resumed_from(self.state.progress)

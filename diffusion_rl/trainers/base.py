@@ -63,8 +63,12 @@ class Trainer(ABC):
     def loss(self, batch: Any) -> dict[str, Tensor]:
         """A value for each term of a micro-batch, under "loss" and under any other name to log."""
 
-    def after_step(self, lr: float) -> None:
-        """Called after each update that was applied, before the EMA moves."""
+    def lr_factor(self) -> float:
+        """What the scheduled learning rate of the next update is multiplied by."""
+        return 1.0
+
+    def after_step(self, lr: float) -> dict[str, float] | None:
+        """Called after each update that was applied, before the EMA moves. It may return values to log."""
 
     def updates_per_epoch(self) -> float:
         return 1

@@ -18,15 +18,15 @@ from diffusion_rl.functional.forward_process import nft_loss
 from diffusion_rl.functional.randomness import generator, permutation, seeds
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.weights.delta import trained_weights
-from diffusion_rl.objectives.anchor import Anchor, AnchorPoint
+from diffusion_rl.objectives.anchor import AnchorPoint
 from diffusion_rl.objectives.copies import WeightCopy
 from diffusion_rl.objectives.denoising import noised
-from diffusion_rl.objectives.rollouts import Drawn, Group, RolloutBatch, Rollouts
+from diffusion_rl.objectives.rollouts import Drawn, Group, RolloutBatch
 from diffusion_rl.sampling.guidance import unguided
 from diffusion_rl.sampling.images import initial_noise
 from diffusion_rl.sampling.sampler import path
 from diffusion_rl.trainers.base import Update
-from diffusion_rl.trainers.rewarded import RewardedTrainer
+from diffusion_rl.trainers.policy import PolicyTrainer
 
 
 @dataclass(frozen=True)
@@ -42,24 +42,15 @@ class Renoised:
     anchor: AnchorPoint | None
 
 
-class NFTTrainer(RewardedTrainer):
+class NFTTrainer(PolicyTrainer):
     Settings = NFTConfig
     settings: NFTConfig
 
     def prepare(self) -> None:
         super().prepare()
-        self.rewards.try_out(self.model.default_size, self.prompts.training[0])
-        self.rollouts = Rollouts(self.settings, self.config, self.model, self.prompts, self.rewards, self.processes)
         self.old_policy = WeightCopy(trained_weights(self.model))
-        self.anchor = Anchor(self.model, self.sampler) if self.settings.anchor_weight else None
         self.trained_levels = max(1, int(self.sampler.steps * self.settings.timestep_fraction + 1e-9))
         self.updates_begun = 0
-
-    def updates_per_epoch(self) -> int:
-        return self.rollouts.updates_per_epoch
-
-    def samples_per_update(self) -> float:
-        return self.config.train.batch_size / self.settings.inner_epochs
 
     def updates(self, step: int) -> Iterator[Update]:
         size = self.config.train.batch_size * self.trained_levels
@@ -103,22 +94,20 @@ class NFTTrainer(RewardedTrainer):
         loss = nft_loss(
             estimate, batch.old_estimate, batch.x0, batch.advantages, settings.beta, settings.advantage_clip
         )
-        if batch.anchor is None:
-            return {"loss": loss}
-        distance = batch.anchor.distance(estimate)
-        return {"loss": loss + settings.anchor_weight * distance, "anchor": distance}
+        if self.anchor and batch.anchor:
+            return self.anchor.added_to({"loss": loss}, batch.anchor, estimate)
+        return {"loss": loss}
 
-    def after_step(self, lr: float) -> None:
+    def after_step(self, lr: float) -> dict[str, float]:
+        logged = super().after_step(lr)
         if self.updates_begun % self.updates_per_epoch() == 0:
             self.old_policy.follow(min(self.settings.old_decay_rate * self.updates_begun, self.settings.old_decay))
+        return logged
 
     def freeze_state(self) -> Callable[[], dict[str, Any]]:
-        rollouts = self.rollouts.freeze_state()
-        return lambda: rollouts() | {"old_policy": self.old_policy.values}  # which only finished updates change
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.rollouts.state_dict() | {"old_policy": self.old_policy.values}
+        others = super().freeze_state()
+        return lambda: others() | {"old_policy": self.old_policy.values}  # which only finished updates change
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.rollouts.load_state_dict(state)
+        super().load_state_dict(state)
         self.old_policy.load(state["old_policy"])

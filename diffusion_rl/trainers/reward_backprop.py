@@ -16,7 +16,7 @@ from diffusion_rl.config.trainers.reward_backprop import RewardBackpropConfig
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import generator, randint_between, seeds
 from diffusion_rl.models.inputs import Inputs
-from diffusion_rl.objectives.anchor import Anchor, AnchorPoint
+from diffusion_rl.objectives.anchor import AnchorPoint
 from diffusion_rl.objectives.denoising import noised
 from diffusion_rl.sampling.guidance import GuidedModel
 from diffusion_rl.sampling.images import initial_noise
@@ -43,7 +43,6 @@ class RewardBackpropTrainer(RewardedTrainer):
     def prepare(self) -> None:
         super().prepare()
         self.rewards.require_gradients(self.model.default_size, self.prompts.training[0])
-        self.anchor = Anchor(self.model, self.sampler) if self.settings.anchor_weight else None
         self.recompute = self.settings.checkpoints_rewards(self.config.unet)
         if self.recompute:
             self.model.codec.enable_gradient_checkpointing()
@@ -107,8 +106,7 @@ class RewardBackpropTrainer(RewardedTrainer):
 
         terms = {"loss": shortfall.mean(0), "reward/mean": reward[0]}
         terms |= {f"reward/{name}": column for name, column in zip(self.rewards.names, scores[0].T, strict=True)}
-        if anchor := batch.anchor:
-            x0 = versions[0] if self.settings.random_step else self.sampler.estimate(guided, anchor.x, anchor.positions)
-            terms["anchor"] = anchor.distance(x0)
-            terms["loss"] = terms["loss"] + self.settings.anchor_weight * terms["anchor"]
-        return terms
+        if not (self.anchor and (point := batch.anchor)):
+            return terms
+        x0 = versions[0] if self.settings.random_step else self.sampler.estimate(guided, point.x, point.positions)
+        return self.anchor.added_to(terms, point, x0)

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Literal, Self
 from pydantic import model_validator
 
 from diffusion_rl.config.base import REQUIRED, Count, Natural, NonNegative, Positive, Section, Share, key
+from diffusion_rl.config.sample import SampleConfig
 from diffusion_rl.config.trainers.policy import PolicySettings
+from diffusion_rl.config.trainers.rewarded import TRAINED_PASS
 
 if TYPE_CHECKING:
     from diffusion_rl.config.stage import Sections
@@ -46,6 +48,15 @@ class DDPOConfig(PolicySettings):
         if self.window and not self.group_size:
             raise ValueError("window needs group_size")
         return self
+
+    def passes_per_sample(self, sampler: SampleConfig) -> float:
+        if self.window is None:
+            return sampler.passes_for(sampler.steps * (1 + TRAINED_PASS * self.timestep_fraction))
+        # The steps up to the window's first are shared by a group, and half of the others come after it.
+        tail = sampler.steps // 2 if self.window.tail_steps is None else self.window.tail_steps
+        own = (self.window.size - 1) * (1 + TRAINED_PASS) + tail
+        shared = (sampler.steps / 2 + TRAINED_PASS) / (self.group_size or 1)
+        return sampler.passes_for(own + shared)
 
     def check(self, stage: "Sections") -> None:
         super().check(stage)

@@ -3,7 +3,9 @@
 from typing import Any, Literal
 
 from diffusion_rl.config.base import REQUIRED, Count, NonNegative, Off, Positive, Share, key
+from diffusion_rl.config.sample import SampleConfig
 from diffusion_rl.config.trainers.policy import PolicySettings
+from diffusion_rl.config.trainers.rewarded import ANCHOR_WEIGHT, TRAINED_PASS
 
 
 class NFTConfig(PolicySettings):
@@ -23,9 +25,11 @@ class NFTConfig(PolicySettings):
         0.5, "After each rollout the old policy keeps this share of itself, at most.", lt=1, resumable=True
     )
     old_decay_rate: NonNegative = key(0.001, "That share starts at 0 and grows by this each update.", resumable=True)
-    anchor_weight: NonNegative = key(
-        1e-4, "Weight of the squared distance from the starting model's estimate of the image.", resumable=True
-    )
+    anchor_weight: NonNegative = key(1e-4, ANCHOR_WEIGHT, resumable=True)
+
+    def passes_per_sample(self, sampler: SampleConfig) -> float:
+        # Each trained level has a pass of the old policy and one of the starting model, too.
+        return sampler.passes_for(sampler.steps) + self.timestep_fraction * sampler.steps * (TRAINED_PASS + 2)
 
     def defaults(self) -> dict[str, dict[str, Any]]:
         return super().defaults() | {"sample": {"eta": 0.0, "guidance_scale": 1.0}}

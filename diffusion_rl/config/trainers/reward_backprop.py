@@ -7,7 +7,7 @@ from pydantic import model_validator
 from diffusion_rl.config.base import REQUIRED, Count, Natural, NonNegative, Section, key
 from diffusion_rl.config.model import UNetConfig
 from diffusion_rl.config.trainers.base import Epoch
-from diffusion_rl.config.trainers.rewarded import RewardedSettings
+from diffusion_rl.config.trainers.rewarded import ANCHOR_WEIGHT, RewardedSettings
 
 if TYPE_CHECKING:
     from diffusion_rl.config.stage import Sections
@@ -36,9 +36,7 @@ class RewardBackpropConfig(RewardedSettings):
         None, "Instead, stop each image at a random step and score that step's estimate of it (ReFL)."
     )
     hinge: float | None = key(None, "An image whose reward is above this is pushed no further.", resumable=True)
-    anchor_weight: NonNegative = key(
-        0.5, "Weight of the squared distance from the starting model's estimate of the image.", resumable=True
-    )
+    anchor_weight: NonNegative = key(0.5, ANCHOR_WEIGHT, resumable=True)
     checkpoint_rewards: bool | None = key(
         None,
         "Recompute the activations of the VAE and the rewards, to save memory. Default: `unet.gradient_checkpointing`.",

@@ -4,13 +4,17 @@ from typing import TYPE_CHECKING, Self
 
 from pydantic import model_validator
 
-from diffusion_rl.config.base import REQUIRED, key
+from diffusion_rl.config.base import REQUIRED, NonNegative, Positive, key
 from diffusion_rl.config.rewards import RewardConfig
-from diffusion_rl.config.sample import SamplerChanges
+from diffusion_rl.config.sample import SampleConfig, SamplerChanges
 from diffusion_rl.config.trainers.base import TrainerSettings
 
 if TYPE_CHECKING:
     from diffusion_rl.config.stage import Sections
+
+ANCHOR_WEIGHT = "Weight of the squared distance from the starting model's estimate of the image."
+TRAINED_PASS = 3
+"""What a forward and a backward pass cost together, in forward passes."""
 
 
 class RewardedSettings(TrainerSettings):
@@ -21,6 +25,18 @@ class RewardedSettings(TrainerSettings):
 
     rewards: list[RewardConfig] = key(REQUIRED, "The rewards; their weighted sum is maximised.", min_length=1)
     sample: SamplerChanges = key(SamplerChanges(), "Where rollouts differ from the `sample` section.")
+    drift_budget: Positive | None = key(
+        None,
+        "How far the pictures may move from the starting model's: at 1 they change as much as with a new seed.",
+        resumable=True,
+    )
+    anchor_weight: NonNegative = key(0.0, ANCHOR_WEIGHT, resumable=True)
+
+    @model_validator(mode="after")
+    def _one_way_to_anchor(self) -> Self:
+        if self.drift_budget:
+            self.refuse("anchor_weight", because="drift_budget sets that weight")
+        return self
 
     @model_validator(mode="after")
     def _rewards_have_their_own_names(self) -> Self:
@@ -33,8 +49,12 @@ class RewardedSettings(TrainerSettings):
         if stage.data and stage.data.kind != "prompts":
             raise ValueError(f"data.type: the {self.type} trainer takes prompts, not {stage.data.type}")
 
+    def passes_per_sample(self, sampler: SampleConfig) -> float:
+        """Roughly what a sample costs to draw and train on, in forward passes of the denoiser."""
+        return sampler.passes_for(sampler.steps + TRAINED_PASS)
+
     def training_sampler(self) -> SamplerChanges:
         return self.sample
 
     def can_rank_checkpoints(self, stage: "Sections") -> bool:
-        return stage.evaluate is not None
+        return bool(stage.evaluate or stage.watch)

@@ -29,6 +29,23 @@ class Evaluation(Hook):
 
 
 @dataclass
+class Watching(Hook):
+    """With `ranks`, a model that has collapsed for any prompt is never the best."""
+
+    look: Callable[[int], dict[str, float]]
+    ranks: bool
+    timetable: Timetable
+
+    def assess(self, assessment: Assessment) -> None:
+        if not self.timetable.is_due_or_an_end("watch", assessment.progress.step):
+            return
+        scores = self.look(assessment.progress.step)
+        assessment.scores |= {f"watch/{name}": value for name, value in scores.items()}
+        if self.ranks and scores["collapsed_prompts"]:
+            assessment.may_be_best = False
+
+
+@dataclass
 class DriftGuard(Hook):
     """A model that has drifted past the limit is never the best, and with `stops` it ends the run."""
 
@@ -68,12 +85,15 @@ class Validation(Hook):
             assessment.scores |= {f"validation/{name}": mean for name, mean in terms.items()}
 
 
+@dataclass
 class KeepBest(Hook):
     """The best model has the lowest validation loss, or else the highest held-out reward."""
 
+    reward_name: str
+
     def assess(self, assessment: Assessment) -> None:
         progress, scores = assessment.progress, assessment.scores
-        score = -scores["validation/loss"] if "validation/loss" in scores else scores.get("eval/reward", math.nan)
+        score = -scores["validation/loss"] if "validation/loss" in scores else scores.get(self.reward_name, math.nan)
         if not (assessment.may_be_best and math.isfinite(score)):
             return
         if progress.best_score is None or score > progress.best_score:

@@ -1,0 +1,86 @@
+"""Holding the model within a drift budget."""
+
+import math
+
+from torch import Tensor
+
+from diffusion_rl.config.stage import Stage
+from diffusion_rl.functional import pictures
+from diffusion_rl.models.model import DiffusionModel
+from diffusion_rl.objectives.anchor import Anchor
+from diffusion_rl.objectives.prompts import Prompts
+from diffusion_rl.parallel.processes import Processes
+from diffusion_rl.sampling.fixed import FixedSeeds
+
+_PROBES = 16
+_MOST_STEPS = 10
+# The controller aims at this share of the budget, so that ordinary updates stay inside it.
+_AIM = 0.9
+# The anchor's weight doubles or halves in one update when the drift misses the aim by this share or more.
+_FULL_RESPONSE = 0.2
+LEAST_WEIGHT = 0.01
+_GREATEST_WEIGHT = 1e4
+_SMALLEST_PULL = 0.25
+_LR_RECOVERY = 1.05
+
+
+class DriftBudget:
+    """Measures the drift after each update, on fixed seeds, and steers the anchor's weight by it.
+
+    An anchor takes several updates to act, and cannot make an update shorter. So a model that has passed the budget
+    is also pulled straight back towards its start, and the learning rate falls by the same factor.
+
+    Make it while the model has its starting weights.
+    """
+
+    def __init__(
+        self,
+        limit: float,
+        anchor: Anchor,
+        config: Stage,
+        model: DiffusionModel,
+        prompts: Prompts,
+        processes: Processes,
+    ) -> None:
+        self.limit = limit
+        self.anchor = anchor
+        self.lr_factor = 1.0
+        chosen = prompts.some(prompts.training, _PROBES // 2, "budget")
+        steps = min(config.training_sample.steps, _MOST_STEPS)
+        settings = config.evaluation_sample.model_copy(update={"steps": steps, "eta": 0.0})
+        self.probes = FixedSeeds(model, settings, chosen, _PROBES // len(chosen), (config.seed, "budget"), processes)
+        self.start = self._draw()
+
+    def _draw(self) -> Tensor:
+        return self.probes.by_prompt([pictures.thumbnails(images) for images, _ in self.probes.own_batches()])
+
+    def _drift(self) -> float:
+        drift = pictures.drift(self._draw(), self.start)
+        return math.inf if math.isnan(drift) else drift
+
+    def hold(self) -> dict[str, float]:
+        """Call in every process after each update. Returns what to log."""
+        aim = _AIM * self.limit
+        drift = self._drift()
+        self._steer_anchor(drift / aim - 1)
+        if drift < aim:
+            self.lr_factor = min(1.0, self.lr_factor * _LR_RECOVERY)
+        kept = 1.0
+        while drift > self.limit and kept > 1e-6:  # below which the drift is rounding alone
+            share = max(aim / drift, _SMALLEST_PULL)
+            self.anchor.reference.attract(share)
+            kept *= share
+            drift = self._drift()
+        self.lr_factor *= kept
+        return {"drift": drift, "anchor_weight": self.anchor.weight}
+
+    def _steer_anchor(self, excess: float) -> None:
+        response = max(-1.0, min(excess / _FULL_RESPONSE, 1.0))
+        self.anchor.weight = max(LEAST_WEIGHT, min(self.anchor.weight * 2**response, _GREATEST_WEIGHT))
+
+    def state_dict(self) -> dict[str, float]:
+        return {"anchor_weight": self.anchor.weight, "lr_factor": self.lr_factor}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        self.anchor.weight = state["anchor_weight"]
+        self.lr_factor = state["lr_factor"]
