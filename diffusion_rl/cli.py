@@ -2,11 +2,12 @@
 
 import argparse
 import json
+import math
 import os
 import sys
 import traceback
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, get_args
 
@@ -51,29 +52,44 @@ def _train(args: argparse.Namespace) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    if bool(args.run) == bool(args.real) or bool(args.real) != bool(args.fake or args.save_stats):
-        raise InputError("give --real SRC --fake SRC, or --real SRC --save-stats FILE.npz, or --run RUN")
-    if args.run and args.seed is not None:
-        raise InputError("--seed has no effect with --run, which uses the run's own held-out seeds")
-    if args.real and args.samples:
-        raise InputError("--samples applies to --run alone; every image of a source is used")
-    if args.save_stats and args.save_stats.suffix != ".npz":
-        raise InputError(f"--save-stats {args.save_stats}: the name must end in .npz")
+    _check_evaluation_arguments(args)
     options = _evaluation_options(args)
     with redirect_stdout(sys.stderr):  # libraries print as they download
         from diffusion_rl.run.environment import keep_freed_memory
-        from diffusion_rl.run.evaluate_run import evaluate_run
+        from diffusion_rl.run.evaluate_run import EvaluationRequest, evaluate_run
         from diffusion_rl.run.evaluate_sets import evaluate_sets
 
         if args.run:
             keep_freed_memory()
             overrides = [assignment for assignment in args.set if assignment.startswith(_RUN_SECTIONS)]
-            result = evaluate_run(args.run, options, overrides, args.allow_pipe)
+            result = evaluate_run(EvaluationRequest(args.run, args.real, options, overrides, args.allow_pipe))
         else:
             keep_freed_memory(2**17)  # or the features that pile up would pin the activations freed around them
             result = evaluate_sets(args.real, args.fake, options, args.seed or 0, args.save_stats, args.allow_pipe)
     if os.environ.get("RANK", "0") == "0":
+        # JSON has no NaN, which is the standard error of one image.
+        result = {name: None if isinstance(x, float) and math.isnan(x) else x for name, x in result.items()}
         print(json.dumps(result) if args.json else _table(result))
+
+
+def _check_evaluation_arguments(args: argparse.Namespace) -> None:
+    if args.run:
+        is_complete = not (args.fake or args.save_stats)
+    elif args.save_stats:
+        is_complete = bool(args.real)
+    else:
+        is_complete = bool(args.fake)
+    if not is_complete:
+        raise InputError(
+            "give --real SRC --fake SRC, or --fake SRC --reward NAME, or --real SRC --save-stats FILE.npz, "
+            "or --run RUN with or without --real SRC"
+        )
+    if args.run and args.seed is not None:
+        raise InputError("--seed has no effect with --run, which uses the run's own held-out seeds")
+    if args.samples and not args.run:
+        raise InputError("--samples applies to --run alone; every image of a source is used")
+    if args.save_stats and args.save_stats.suffix != ".npz":
+        raise InputError(f"--save-stats {args.save_stats}: the name must end in .npz")
 
 
 def _table(result: dict[str, Any]) -> str:
@@ -123,6 +139,12 @@ def _sample(args: argparse.Namespace) -> None:
     print(sample(request))
 
 
+def _export(args: argparse.Namespace) -> None:
+    from diffusion_rl.run.export import ExportRequest, export
+
+    print(export(ExportRequest(args.run, args.output, args.step, args.scale, args.push, args.set)))
+
+
 def _validate(args: argparse.Namespace) -> None:
     problems = []
     for path in args.files:
@@ -150,10 +172,9 @@ def _convert(args: argparse.Namespace) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
-    from diffusion_rl.evaluation.report import write_report
-    from diffusion_rl.io.run_folder import RunFolder
+    from diffusion_rl.run.report import report
 
-    print(write_report(RunFolder(args.run)))
+    print(report(args.runs, args.output))
 
 
 def _path(text: str) -> Path:
@@ -164,6 +185,19 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not a positive whole number")
     return int(text)
+
+
+def _step(text: str) -> int | str:
+    if text != "best" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text} is neither a step's number nor best")
+    return text if text == "best" else int(text)
+
+
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text} is not a number from 0 to 1")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -184,13 +218,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--overwrite", action="store_true", help="replace the run in output_dir")
     add("--allow-pipe", action="store_true", help="let pipe: URLs run their shell commands")
 
-    add = command(_evaluate, "Compare two sets of images, or a run with its starting model.")
+    add = command(_evaluate, "Score a set of images, a run or an export.")
     add("--real", type=os.path.expanduser, metavar="SRC", help="a folder, shards, or saved statistics (.npz)")
     add("--fake", type=os.path.expanduser, metavar="SRC", help="likewise, for the generated images")
-    add("--run", type=_path, metavar="DIR", help="a run folder or checkpoint")
+    add("--run", type=_path, metavar="DIR", help="a run folder, a checkpoint or an export")
     add("--features", metavar="NAME", help="inception (the default), a file of its weights, or a vision model")
     add("--metrics", metavar="LIST", help="of fid, kid, is, lpips and rewards' names (default: fid,kid)")
-    add("--reward", **many, metavar="NAME|JSON", help="score a reward too")
+    add("--reward", **many, metavar="NAME|JSON", help="a reward to score; may be repeated")
     add("--samples", type=_positive, help="images to draw with --run")
     add("--seed", type=int, help="seed of KID's subsets (default: 0)")
     add(
@@ -213,8 +247,19 @@ def _parser() -> argparse.ArgumentParser:
     add("--output", type=_path, default=Path("samples"), metavar="DIR", help="default: samples")
     add("--set", **many, metavar="sample.KEY=VALUE", help="change a sampling setting")
 
+    add = command(_export, "Export a kept checkpoint of a run.")
+    add("run", type=_path, metavar="RUN", help="a run folder, one of its stages, or a checkpoint")
+    add("--output", required=True, type=_path, metavar="DIR", help="a folder that holds no export yet")
+    add("--step", type=_step, metavar="N|best", help="default: the step that the run itself exports")
+    add("--scale", type=_share, default=1.0, metavar="S", help="from 0, the starting model, to 1, the trained one")
+    add("--push", metavar="REPO", help="upload to this repository of the Hugging Face Hub; a new one is private")
+    add("--set", **many, metavar="KEY=VALUE", help="model.pretrained, sample.previews or unet.lora.kohya_export")
+
+    add = command(_report, "Rewrite a run's report.html, or compare several runs on one page.")
+    add("runs", nargs="+", type=_path, metavar="RUN")
+    add("--output", type=_path, metavar="FILE", help="default: the run's report.html, or comparison.html for several")
+
     command(_validate, "Check configs, without opening what they name.")("files", nargs="+", metavar="FILE")
     command(_schema, "Print the config's JSON Schema.")
     command(_convert, "Print a DALLE2-pytorch decoder config as ours.")("file", type=_path)
-    command(_report, "Rewrite a run's report.html.")("run", type=_path)
     return parser

@@ -10,7 +10,7 @@ import torch
 from hypothesis import settings
 
 from tests import tiny
-from tests.helpers import ROOT, write_pairs, write_pictures
+from tests.helpers import ROOT, train, write_pairs, write_pictures
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -79,3 +79,31 @@ def pictures(tmp_path_factory):
 def make(built, pictures):
     """A short run's config for a trainer and a model family, as a dict, with sections merged over it."""
     return functools.partial(tiny.config, built, pictures)
+
+
+@pytest.fixture(scope="session")
+def _trained_once():
+    return {}
+
+
+@pytest.fixture
+def three_stages(make, built, _trained_once, tmp_path_factory):
+    """A finished run that tests only read: a LoRA (`a`), a token (`b`), and the same LoRA on a reward (`c`)."""
+    if not _trained_once:
+        lora = {"unet": {"lora": {"kohya_export": True}}}
+        scored = {"samples": 4, "every_steps": 1, "metrics": ["kid"], "features": built("classifier")}
+        every_step = {"max_steps": 2, "save_every_steps": 1, "keep_checkpoints": "all", "lr": 0.05}
+        stages = {
+            "a": make("sft", train={"max_steps": 2, "lr": 0.05, "ema": True}, data={"caption": "a sks"}, **lora),
+            "b": make("textual_inversion", train={"max_steps": 2}),
+            "c": make("ddpo", data={"prompts": ["a <x>"]}, train=every_step, evaluate=scored, **lora),
+        }
+        own = ("unet", "data", "trainer", "train", "evaluate")
+        raw = {
+            "output_dir": str(tmp_path_factory.mktemp("three-stages")),
+            "model": {"pretrained": built("sd")},
+            "sample": {"steps": 2, "previews": 2},
+            "stages": [{"name": name} | {key: x[key] for key in own if key in x} for name, x in stages.items()],
+        }
+        _trained_once["run"] = train(raw)
+    return _trained_once["run"]

@@ -211,3 +211,22 @@ def serve(answer):
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def write_run(path, rows, exported_step=None, notes=None, **config):
+    """A run folder with hand-written metrics, as far as reports read it."""
+    folder = RunFolder(path)
+    folder.write_config({"seed": 0, "output_dir": str(path), **config})
+    folder.write_notes(notes or {})
+    folder.metrics.write_text("".join(json.dumps({"seconds": row["step"], **row}) + "\n" for row in rows))
+    if exported_step is not None:
+        folder.export.mkdir()
+        (folder.export / "diffusion_rl.json").write_text(json.dumps({"step": exported_step}))
+    return folder
+
+
+def measured(kind, step, gain, drift, variety=0.9):
+    """A row of metrics of the evaluation (`eval`) or the watch (`watch`), for a reward that started at 1."""
+    scores = {"reward": 1 + gain, "reward_gain": gain, "reward_gain_stderr": 0.025, "drift": drift}
+    scores["variety" if kind == "watch" else "diversity"] = variety
+    return {"step": step} | {f"{kind}/{name}": value for name, value in scores.items()}

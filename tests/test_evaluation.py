@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.stats
 import torch
 import torch_fidelity
 import torchvision
@@ -21,6 +22,8 @@ from diffusion_rl import InputError
 from diffusion_rl.cli import main
 from diffusion_rl.evaluation.measure import Measurer
 from diffusion_rl.functional import metrics
+from diffusion_rl.io.images import to_pil
+from tests import plugins
 from tests.helpers import column, picture, train, write_pictures, write_shards
 
 
@@ -174,3 +177,81 @@ def test_the_report_is_one_file_in_which_text_stays_text(make):
     assert {"img", "svg", "table"} <= dict(tags).keys() and "script" not in dict(tags)
     assert all(value.startswith("data:") for _, pairs in tags for name, value in pairs if name in ("src", "href"))
     assert f"Prompts, in order: {evil} | {evil}" in texts
+
+
+def test_a_folder_is_scored_with_rewards_alone(evaluate):
+    paths = sorted(write_pictures("fake", 5).glob("*.png"))
+    values = [np.array(Image.open(path)).mean() / 255 for path in paths]
+    scores = evaluate("--fake", "fake", "--reward", "tests.plugins:brightness", features=False)
+    assert scores["reward/brightness"] == pytest.approx(np.mean(values)) and "fid" not in scores
+    assert scores["reward_stderr/brightness"] == pytest.approx(scipy.stats.sem(values), rel=1e-4)
+    alone = evaluate("--fake", write_pictures("one", 1), "--metrics", "jpeg_compressibility", features=False)
+    assert alone["reward_stderr/jpeg_compressibility"] is None
+
+
+def test_every_reward_has_a_gain_with_its_standard_error_and_only_those_asked_for_are_scored(three_stages, evaluate):
+    plugins.seen.clear()
+    scores = evaluate("--run", three_stages, "--reward", "tests.plugins:recorded", features=False)
+    before, after = (images.double().mean((1, 2, 3)).numpy() for images, _ in plugins.seen[-2:])
+    assert scores["reward_stderr/recorded"] == pytest.approx(scipy.stats.sem(after))
+    assert scores["reward_gain/recorded"] == pytest.approx(np.mean(after - before))
+    assert scores["reward_gain_stderr/recorded"] == pytest.approx(scipy.stats.sem(after - before))
+    assert "reward" not in scores and "reward/brightness" not in scores
+
+
+def test_the_training_reward_is_imported_only_if_it_is_wanted(three_stages, evaluate):
+    gone = ["--run", three_stages, "--set", "trainer.rewards.0.type=gone:brightness"]
+    assert evaluate(*gone, "--metrics", "kid")["drift"] == pytest.approx(column(three_stages / "c", "eval/drift")[-1])
+    for asked in ([], ["--metrics", "kid,brightness"]):
+        code, message = evaluate(*gone, *asked)
+        assert code == 2 and "cannot import gone" in message
+
+
+def test_a_run_against_real_pictures_scores_as_its_saved_images_do(three_stages, evaluate, pictures):
+    plugins.seen.clear()
+    scores = evaluate("--run", three_stages, "--real", pictures, "--reward", "tests.plugins:recorded")
+    for label, (images, _) in zip(("start", "result"), plugins.seen[-2:], strict=True):
+        os.mkdir(label)
+        for index, image in enumerate(to_pil(images)):
+            image.save(f"{label}/{index}.png")
+        saved = evaluate("--real", pictures, "--fake", label)
+        assert scores[f"{label}_against_real/fid"] == pytest.approx(saved["fid"], rel=0.02)
+    assert scores["fid"] == scores["result_against_real/fid"] != pytest.approx(scores["start_against_real/fid"], 0.05)
+    assert [scores[x] for x in ("against", "real_samples", "fake_samples")] == ["real images", 10, 4]
+
+
+def test_an_export_scores_as_its_run_does_against_its_base_model(three_stages, evaluate, built, pictures):
+    asked = ["--metrics", "kid,tests.plugins:brightness", "--samples", 4]
+    of_the_run = evaluate("--run", three_stages / "a", *asked)
+    of_the_export = evaluate("--run", three_stages / "a/export", *asked)
+    names = ["drift", "reward/brightness", "reward_gain/brightness", "result_against_real/kid_mean"]
+    assert [of_the_export[x] for x in names] == pytest.approx([of_the_run[x] for x in names], rel=1e-4)
+
+    assert main(["export", str(three_stages), "--output", "moved", "--scale=1e-6", "--set=sample.previews=0"]) == 0
+    assert "--set model.pretrained" in evaluate("--run", "moved")[1]
+    scores = evaluate("--run", "moved", "--set", f"model.pretrained={built('sd')}")
+    assert scores["reward"] == pytest.approx(column(three_stages / "c", "eval/reward")[0], abs=1e-5)
+    assert scores["against"].startswith("the base model") and abs(scores["reward_gain"]) > 1e-4
+
+
+def test_a_whole_export_is_scored_without_its_base_model(make, evaluate, pictures):
+    raw = make("ddpo", "pixel", sample={"steps": 2}, train={"max_steps": 1}, evaluate={"samples": 2, "metrics": []})
+    (train(raw) / "export").rename("moved")
+    scores = evaluate("--run", "moved", features=False)
+    assert scores["reward"] == pytest.approx(column("run", "eval/reward")[-1], abs=1e-5)
+    assert scores["against"] == "nothing" and "reward_gain" not in scores
+    assert "no base model here" in evaluate("--run", "moved", "--metrics", "kid")[1]
+    assert evaluate("--run", "moved", "--real", pictures)["fid"] > 0
+
+
+def test_what_cannot_be_compared_is_refused(three_stages, evaluate, pictures):
+    for arguments, message in [
+        (["--fake", pictures], "needs --real to compare with, or a --reward"),
+        (["--fake", pictures, "--metrics", "kid"], "so it needs --real"),
+        (["--run", three_stages, "--fake", pictures], "give --real SRC --fake SRC"),
+        (["--run", three_stages, "--real", "nowhere"], "no such folder"),
+        (["--run", three_stages, "--real", pictures, "--metrics", "lpips"], "lpips needs pairs"),
+        (["--run", three_stages, "--real", pictures, "--metrics", "brightness"], "--real has no effect"),
+    ]:
+        code, printed = evaluate(*arguments, features=False)
+        assert code == 2 and message in printed

@@ -26,12 +26,24 @@ def validate(model: type[Model], raw: Any, source: str, prefix: str = "") -> Mod
         raise InputError("\n".join(f"{source}: {line}" for line in explain(error, raw, model, prefix))) from None
 
 
+def overridden(config: Config, overrides: Iterable[str]) -> Config:
+    """`config` with KEY.PATH=VALUE applied. Each changed section is validated alone, and not against the others."""
+    for assignment in overrides:
+        name = assignment.partition(".")[0]
+        section = getattr(config, name)
+        raw = {name: section.model_dump(mode="json", exclude_unset=True)}
+        apply_override(raw, assignment)
+        config = config.model_copy(update={name: validate(type(section), raw[name], "--set", name)})
+    return config
+
+
 def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
     """Read and validate a JSON config, or a starter config by its bare name. `overrides` are KEY.PATH=VALUE."""
     starter = STARTER_CONFIGS / f"{path}.json"
     is_starter = str(path).isidentifier() and starter.is_file() and not Path(path).is_file()
-    raw = read_json(starter if is_starter else os.path.expanduser(path))
+    file = starter if is_starter else os.path.expanduser(path)
+    raw = read_json(file)
     raw.pop("$schema", None)
     for assignment in overrides:
         apply_override(raw, assignment)
-    return validate(Config, raw, str(path))
+    return validate(Config, raw, str(path)).located_in(Path(file).absolute().parent)

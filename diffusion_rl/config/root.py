@@ -11,13 +11,15 @@ from diffusion_rl.config.stage import Sections, Stage
 from diffusion_rl.redaction import redact_config
 
 _RUN_KEYS = ("output_dir", "load")
-_RESERVED_NAMES = {"", "export", "checkpoints", "samples", "snapshots", "wandb"}
+_RESERVED_NAMES = {"", "export", "checkpoints", "samples", "snapshots", "tensorboard", "wandb"}
 
 
 class Config(Sections):
     """A diffusion_rl run."""
 
     stages: list[Stage] = key([], "Trainers to run in order; each stage's sections are merged over the top level's.")
+
+    _plugin_folder: str | None = None
 
     @model_validator(mode="wrap")
     @classmethod
@@ -37,6 +39,18 @@ class Config(Sections):
             if section and all(_replaces(stage, name, section) for stage in raw["stages"]):
                 raise ValueError(f"{name}: has no effect, because every stage replaces it")
         return config.model_copy(update=_top_level(shared, config.stages))
+
+    @property
+    def plugin_folder(self) -> str | None:
+        """The folder of the config's file, if the config names a plug-in."""
+        return self._plugin_folder
+
+    def located_in(self, folder: Path) -> Self:
+        """A copy whose plug-ins, if it names any, are looked for in `folder` too."""
+        located = self.model_copy()
+        if _names_a_plugin(self.model_dump()):
+            located._plugin_folder = str(folder)
+        return located
 
     def resolved_stages(self) -> list[Stage]:
         """Each stage with its own folder. A config with no `stages` is one nameless stage."""
@@ -91,6 +105,12 @@ def _top_level(shared: dict[str, Any], stages: list[Stage]) -> dict[str, Any]:
             with suppress(ValidationError):  # a part of a section, which only the stages complete
                 sections[name] = getattr(Sections.model_validate({name: shared[name]}), name)
     return sections
+
+
+def _names_a_plugin(node: Any) -> bool:
+    if isinstance(node, dict):
+        return ":" in str(node.get("type")) or _names_a_plugin(list(node.values()))
+    return isinstance(node, list) and any(map(_names_a_plugin, node))
 
 
 def _changes_type(base: dict[str, Any], override: dict[str, Any]) -> bool:

@@ -2,6 +2,8 @@
 
 from diffusion_rl.config.base import Count, NonNegative, Prompt, Prompts, Section, Share, key
 
+DEFAULT_GUIDANCE_SCALE = 5.0
+
 
 class SamplerChanges(Section):
     """Sampler settings that replace those of the `sample` section."""

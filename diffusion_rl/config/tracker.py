@@ -26,6 +26,15 @@ class WandbConfig(Section):
     extra: dict[str, Any] = key({}, "Values to record beside the config.")
 
 
+class TensorBoardConfig(Section):
+    """TensorBoard, besides the progress on the terminal. It needs the `tensorboard` package."""
+
+    type: Literal["tensorboard"] = key(REQUIRED, "Write event files to `tensorboard/` in the run folder.")
+
+
 TrackerConfig = Annotated[
-    Annotated[ConsoleConfig, Tag("console")] | Annotated[WandbConfig, Tag("wandb")], by_type("console")
+    Annotated[ConsoleConfig, Tag("console")]
+    | Annotated[WandbConfig, Tag("wandb")]
+    | Annotated[TensorBoardConfig, Tag("tensorboard")],
+    by_type("console"),
 ]

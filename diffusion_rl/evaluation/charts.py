@@ -38,11 +38,40 @@ class Axis:
         return [index * gap for index in range(first, last + 1)]
 
 
-class Chart:
-    """One curve, with a dashed line at a limit and a ring around a marked point."""
+class Curve(NamedTuple):
+    points: Sequence[Point]
+    marked: Point | None = None
+    """It gets a ring."""
+    color: int = 0
+    """Its place in the page's list of colours."""
+
+
+class Overlay:
+    """Curves on the same axes, with a dashed line at a limit."""
 
     width = 380
     height = 220
+
+    def __init__(
+        self,
+        title: str,
+        curves: Sequence[Curve],
+        x_label: str = "step",
+        x_limit: float | None = None,
+        y_limit: float | None = None,
+    ) -> None:
+        self.title = title
+        self.curves = [curve._replace(points=_averaged(curve.points)) for curve in curves]
+        self.points = [point for curve in self.curves for point in curve.points]
+        self.x_label = x_label
+        self.x_limit = x_limit
+        self.y_limit = y_limit
+        self.x = _axis([point.x for point in self.points], x_limit, start=56, end=self.width - 14)
+        self.y = _axis([point.y for point in self.points], y_limit, start=self.height - 40, end=10)
+
+
+class Chart(Overlay):
+    """One curve."""
 
     def __init__(
         self,
@@ -53,14 +82,7 @@ class Chart:
         y_limit: float | None = None,
         marked: Point | None = None,
     ) -> None:
-        self.title = title
-        self.points = _averaged(points)
-        self.x_label = x_label
-        self.x_limit = x_limit
-        self.y_limit = y_limit
-        self.marked = marked
-        self.x = _axis([point.x for point in self.points], x_limit, start=56, end=self.width - 14)
-        self.y = _axis([point.y for point in self.points], y_limit, start=self.height - 40, end=10)
+        super().__init__(title, [Curve(points, marked)], x_label, x_limit, y_limit)
 
 
 def _axis(values: list[float], limit: float | None, start: int, end: int) -> Axis:

@@ -1,14 +1,14 @@
 """What a run folder says about its run, and a summary of it in sentences."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from diffusion_rl.config.parsing import read_json
+from diffusion_rl.evaluation.charts import Point
+from diffusion_rl.io.measures import EVALUATION, Measure, Row, columns, drifts, gains
 from diffusion_rl.io.run_folder import RunFolder
 from diffusion_rl.models.export import MANIFEST
 
-Row = dict[str, Any]
-
-_COLLAPSED_DIVERSITY = 0.5
+_COLLAPSED_VARIETY = 0.5
 
 
 class History:
@@ -17,19 +17,24 @@ class History:
     def __init__(self, folder: RunFolder) -> None:
         self.config = read_json(folder.config)
         self.rows = folder.read_metrics()
-        evaluate = self.config.get("evaluate") or {}
-        self.drift_limit: float | None = evaluate.get("max_drift")
         manifest = folder.export / MANIFEST
         self.exported_step: int | None = read_json(manifest)["step"] if manifest.exists() else None
 
-    def having(self, metric: str) -> list[Row]:
-        return [row for row in self.rows if row.get(metric) is not None]
+    def drift_limit(self, measure: Measure) -> float | None:
+        """The limit that the config sets on this measure's drift."""
+        evaluate = self.config.get("evaluate") or {}
+        return evaluate.get("max_drift") if measure == EVALUATION else None
 
-    def until_export(self, metric: str) -> list[Row]:
-        """Return the rows that have `metric`, up to the exported step if there is one."""
-        if self.exported_step is None:
-            return self.having(metric)
-        return [row for row in self.having(metric) if row["step"] <= self.exported_step]
+    def until_export(self) -> list[Row]:
+        """Return the rows up to the exported step, if there is one."""
+        return [row for row in self.rows if self.exported_step is None or row["step"] <= self.exported_step]
+
+    def points(self, x: str, y: str) -> list[Point]:
+        return [Point(*values) for values in columns(self.rows, x, y)]
+
+    def exported_point(self, x: str, y: str) -> Point | None:
+        found = columns([row for row in self.rows if row["step"] == self.exported_step], x, y)
+        return Point(*found[0]) if found else None
 
 
 class Summary(NamedTuple):
@@ -43,47 +48,48 @@ def summarize_history(history: History) -> Summary:
 
 def _facts(history: History) -> list[str]:
     facts = []
-    rewards = history.until_export("eval/reward")
-    if rewards:
-        first, last = rewards[0], rewards[-1]
+    rows = history.until_export()
+    measured_gains = gains(rows)
+    if measured_gains:
+        step, reward, gain, stderr = measured_gains[-1]
         facts.append(
-            f"Reward on held-out seeds: {first['eval/reward']:.4f} before, {last['eval/reward']:.4f} after step "
-            f"{last['step']} (gain {last['eval/reward_gain']:+.4f}, "
-            f"standard error {last['eval/reward_gain_stderr']:.4f})."
+            f"Reward on held-out seeds: {reward - gain:.4f} before, {reward:.4f} after step {step} "
+            f"(gain {gain:+.4f}, standard error {stderr:.4f})."
         )
-    drifts = history.until_export("eval/drift")
-    if drifts:
-        last = drifts[-1]
-        facts.append(
-            f"Drift from the starting model at step {last['step']}: KID {last['eval/drift']:.4g}, "
-            f"with {last['eval/diversity']:.0%} of its diversity."
-        )
+    measured_drifts = drifts(rows)
+    if measured_drifts:
+        step, drift, variety, measure = measured_drifts[-1]
+        amount = f"KID {drift:.4g}" if measure == EVALUATION else f"{drift:.3g} (0 is none)"
+        facts.append(f"Drift from the starting model at step {step}: {amount}, with {variety:.0%} of its diversity.")
 
     trends = {"validation/loss": "Validation loss"}
-    if not drifts:
+    if not drifts(rows, [EVALUATION]):
         trends |= {"eval/fid": "FID", "eval/kid_mean": "KID"}
-    if not rewards:
+    if not measured_gains:
         trends |= {"reward/mean": "Reward in rollouts"}
     for metric, label in trends.items():
-        rows = history.until_export(metric)
-        if rows:
-            first, last = rows[0], rows[-1]
-            facts.append(f"{label}: {first[metric]:.4g} at first, {last[metric]:.4g} at step {last['step']}.")
+        if found := columns(rows, "step", metric):
+            _, first = found[0]
+            step, last = found[-1]
+            facts.append(f"{label}: {first:.4g} at first, {last:.4g} at step {step}.")
     return facts
 
 
 def _alarms(history: History) -> list[str]:
+    measured = drifts(history.rows)
+    if not measured:
+        return []
     alarms = []
-    drifts = history.having("eval/drift")
-    if drifts and drifts[-1]["eval/diversity"] < _COLLAPSED_DIVERSITY:
+    last = measured[-1]
+    if last.variety < _COLLAPSED_VARIETY:
         alarms.append(
-            f"The images are collapsing: at step {drifts[-1]['step']} only {drifts[-1]['eval/diversity']:.0%} of the "
+            f"The images are collapsing: at step {last.step} only {last.variety:.0%} of the "
             "starting model's diversity is left."
         )
-    limit = history.drift_limit
-    over_limit = [row for row in drifts if limit and row["eval/drift"] > limit]
+    limit = history.drift_limit(last.measure)
+    over_limit = [found for found in measured if limit and found.drift > limit]
     if over_limit:
-        alarm = f"The drift passed its limit of {limit:g} at step {over_limit[0]['step']}."
+        alarm = f"The drift passed its limit of {limit:g} at step {over_limit[0].step}."
         if history.exported_step is not None:
             alarm += f" The export is the model of step {history.exported_step}."
         alarms.append(alarm)

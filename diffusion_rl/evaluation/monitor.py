@@ -10,6 +10,7 @@ from torch import Tensor
 from diffusion_rl.config.stage import Stage
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.measure import ImageSet, Measurer, Table
+from diffusion_rl.evaluation.rewards import total_reward
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import seeds
 from diffusion_rl.io.images import to_uint8
@@ -87,7 +88,8 @@ class Monitor:
             parts.append((indices[0], self._measure(inputs.images, indices)))
         return ImageSet.gather(parts, self.processes)
 
-    def drawn_images(self) -> ImageSet:
+    def drawn_images(self, model: DiffusionModel | None = None) -> ImageSet:
+        """The images of the model that is monitored, or of another."""
         parts = []
         own_indices: list[int] = []
         all_rewards = [rewards for rewards in (self.trained_rewards, self.extra_rewards) if rewards and rewards.names]
@@ -95,7 +97,7 @@ class Monitor:
             scorings = [stack.enter_context(rewards.scoring(self.processes)) for rewards in all_rewards]
             for indices, inputs in self._own_batches():
                 generators = seeds(indices, self.config.seed, "evaluate")
-                images = generate(self.model, self.config.evaluation_sample, inputs, generators)
+                images = generate(model or self.model, self.config.evaluation_sample, inputs, generators)
                 for scoring in scorings:
                     scoring.submit(images, inputs.prompts)
                 parts.append((indices[0], self._measure(images, indices)))
@@ -114,14 +116,7 @@ class Monitor:
     def __call__(self, step: int) -> dict[str, float]:
         is_reference = step == 0 and self.against_start
         self.latest = self.reference if is_reference else self.drawn_images()
-        scores: dict[str, float] = {}
-        if "reward" in self.latest.table:
-            rewards = self.latest.table["reward"]
-            scores |= {"reward": float(rewards.mean()), "reward_stderr": _standard_error(rewards)}
-            if "reward" in self.reference.table:
-                gains = rewards - self.reference.table["reward"]
-                scores |= {"reward_gain": float(gains.mean()), "reward_gain_stderr": _standard_error(gains)}
-        scores |= self.latest.means("reward/")
+        scores = total_reward(self.latest, self.reference) | self.latest.means("reward/")
         return scores | self.measurer.compare(self.reference, self.latest, same_seeds=self.against_start)
 
     def method(self) -> dict[str, Any]:
@@ -129,7 +124,3 @@ class Monitor:
         sample = self.config.evaluation_sample
         sampler = f"{sample.steps} steps, eta {sample.eta:g}"
         return {"against": against, "sampler": sampler, **self.measurer.method(self.reference, self.reference)}
-
-
-def _standard_error(values: Tensor) -> float:
-    return float(values.std() / len(values) ** 0.5)

@@ -1,34 +1,21 @@
 """Writing report.html. It is one page, with no script and no network, made from the run folder alone."""
 
-import base64
 import json
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import jinja2
-from PIL import Image
-
-from diffusion_rl import redaction
 from diffusion_rl.errors import InputError
-from diffusion_rl.evaluation.charts import Chart, Point
-from diffusion_rl.evaluation.history import History, Row, Summary, summarize_history
-from diffusion_rl.io.images import encode
+from diffusion_rl.evaluation.charts import Chart
+from diffusion_rl.evaluation.history import History, Summary, summarize_history
+from diffusion_rl.evaluation.pages import Picture, data_url, render
+from diffusion_rl.io.measures import MEASURES, Row
 from diffusion_rl.io.run_folder import RunFolder
 
-log = redaction.logger(__name__)
-
-_LEADING_METRICS = ("eval/drift", "eval/diversity", "eval/reward", "reward/mean", "validation/loss", "loss")
+_HELD_OUT_METRICS = [name for measure in MEASURES for name in (measure.drift, measure.variety, measure.reward)]
+_LEADING_METRICS = (*_HELD_OUT_METRICS, "reward/mean", "validation/loss", "loss")
 _COUNTERS = ("step", "seconds", "epoch")
 _UNCHARTED_ENDINGS = ("std", "stderr", "gain")
-_MAX_PICTURE_WIDTH = 2048
-_MAX_PNG_WIDTH = 1200  # wider pictures are stored as JPEG
-
-
-class _Picture(NamedTuple):
-    title: str
-    data_url: str
 
 
 @dataclass(frozen=True)
@@ -38,7 +25,7 @@ class _Section:
     name: str
     last_row: Row | None
     summary: Summary
-    pictures: list[_Picture]
+    pictures: list[Picture]
     charts: list[Chart]
     has_drift_chart: bool
     evaluations: list[Row]
@@ -48,31 +35,27 @@ class _Section:
 
 
 def write_report(folder: RunFolder) -> Path:
-    if not folder.config.is_file() or folder.config not in folder.ledger.owned():
-        raise InputError(f"{folder.path} is not a run folder: it has no config.json that a run wrote")
-    stages = folder.stages()
-    sections = [_section(run) for run in stages or [folder] if run.config.is_file()]
-    page = _template().render(name=folder.path.resolve().name, sections=sections, has_stages=bool(stages))
+    page = report_page(folder)
     with folder.ledger.writing(folder.report, durable=False) as partial:
         partial.write_text(page, encoding="utf-8", errors="replace")
     return folder.report
 
 
+def report_page(folder: RunFolder) -> str:
+    sections = [_section(run) for run in started_stages(folder)]
+    return render("report", name=folder.path.resolve().name, sections=sections, has_stages=bool(folder.stages()))
+
+
+def started_stages(folder: RunFolder) -> list[RunFolder]:
+    """The folders that hold a run's metrics: those of its stages, or else its own."""
+    if not folder.config.is_file() or folder.config not in folder.ledger.owned():
+        raise InputError(f"{folder.path} is not a run folder: it has no config.json that a run wrote")
+    return [run for run in folder.stages() or [folder] if run.config.is_file()]
+
+
 def summarize(folder: RunFolder) -> Summary:
     """Say what the exported model, or else the latest one, gained and cost, and warn of collapse."""
     return summarize_history(History(folder))
-
-
-@cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template("report.html.jinja")
 
 
 def _section(folder: RunFolder) -> _Section:
@@ -97,7 +80,7 @@ def _metric_names(rows: list[Row]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row))
 
 
-def _pictures(previews: dict[int, Path], exported_step: int | None) -> list[_Picture]:
+def _pictures(previews: dict[int, Path], exported_step: int | None) -> list[Picture]:
     """Choose the first, middle and last previews, and that of the exported step. Damaged ones are left out."""
     if not previews:
         return []
@@ -108,56 +91,37 @@ def _pictures(previews: dict[int, Path], exported_step: int | None) -> list[_Pic
 
     pictures = []
     for step in sorted(chosen):
-        title = f"Step {step} (exported)" if step == exported_step else f"Step {step}"
-        try:
-            pictures.append(_Picture(title, _data_url(previews[step])))
-        except (OSError, SyntaxError, ValueError):  # Pillow raises all three on a damaged PNG
-            log.warning("%s is damaged, so the report leaves it out", previews[step])
+        content = data_url(previews[step])
+        if content is None:
             others = {other: path for other, path in previews.items() if other != step}
             return _pictures(others, exported_step)
+        pictures.append(Picture(f"Step {step} (exported)" if step == exported_step else f"Step {step}", content))
     return pictures
 
 
-def _data_url(path: Path) -> str:
-    with Image.open(path) as image:
-        image.thumbnail((_MAX_PICTURE_WIDTH, 4 * _MAX_PICTURE_WIDTH))
-        kind = "png" if image.width < _MAX_PNG_WIDTH else "jpeg"
-        content = encode(image, kind, quality=90)
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
-
-
 def _drift_charts(history: History) -> list[Chart]:
-    """Chart the held-out reward against the drift, if both were measured."""
-    points = _points(history.rows, "eval/drift", "eval/reward")
-    if not points:
-        return []
-    marked = _exported_point(history, "eval/drift", "eval/reward")
-    x_label = "drift (KID from the start)"
-    return [Chart("Held-out reward against drift", points, x_label, x_limit=history.drift_limit, marked=marked)]
+    """Chart the held-out reward against the drift, by the first measure that has both."""
+    for measure in MEASURES:
+        if points := history.points(measure.drift, measure.reward):
+            marked = history.exported_point(measure.drift, measure.reward)
+            x_label = f"drift ({measure.drift_unit})"
+            limit = history.drift_limit(measure)
+            return [Chart("Held-out reward against drift", points, x_label, x_limit=limit, marked=marked)]
+    return []
 
 
 def _metric_charts(history: History) -> list[Chart]:
     """Chart each metric against the step. A curve that repeats another, as a lone reward's does, is left out."""
+    limits = {measure.drift: history.drift_limit(measure) for measure in MEASURES}
     charts = []
     drawn = []
     for name in dict.fromkeys([*_LEADING_METRICS, *_metric_names(history.rows)]):
         if name in _COUNTERS or name.endswith(_UNCHARTED_ENDINGS):
             continue
-        points = _points(history.rows, "step", name)
+        points = history.points("step", name)
         if not points or points in drawn:
             continue
         drawn.append(points)
-        limit = history.drift_limit if name == "eval/drift" else None
-        marked = _exported_point(history, "step", name) if name.startswith("eval/") else None
-        charts.append(Chart(name, points, y_limit=limit, marked=marked))
+        marked = history.exported_point("step", name) if name.startswith(("eval/", "watch/")) else None
+        charts.append(Chart(name, points, y_limit=limits.get(name), marked=marked))
     return charts
-
-
-def _points(rows: list[Row], x: str, y: str) -> list[Point]:
-    return [Point(row[x], row[y]) for row in rows if row.get(x) is not None and row.get(y) is not None]
-
-
-def _exported_point(history: History, x: str, y: str) -> Point | None:
-    rows = [row for row in history.rows if row["step"] == history.exported_step]
-    points = _points(rows, x, y)
-    return points[0] if points else None

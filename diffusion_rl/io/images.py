@@ -22,6 +22,15 @@ class Size(NamedTuple):
     width: int
 
 
+class Box(NamedTuple):
+    """A part of a picture, as Pillow crops it."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+
 def to_uint8(images: Tensor) -> Tensor:
     if images.dtype == torch.uint8:
         return images
@@ -39,19 +48,34 @@ def encode(image: Image.Image, format: str, **options: int) -> bytes:
     return buffer.getvalue()
 
 
-def grid(images: Tensor, columns: int = 8) -> Image.Image:
-    """Lay the images out in one picture. Small ones are enlarged, with no smoothing."""
+def _shown_size(images: Tensor) -> Size:
     zoom = math.ceil(_SMALLEST_CELL / images.shape[-1])
-    height = zoom * images.shape[-2]
-    width = zoom * images.shape[-1]
+    return Size(zoom * images.shape[-2], zoom * images.shape[-1])
+
+
+def enlarged(images: Tensor) -> list[Image.Image]:
+    """The images to look at. Small ones are enlarged, with no smoothing."""
+    height, width = _shown_size(images)
+    return [image.resize((width, height), Image.Resampling.NEAREST) for image in to_pil(images)]
+
+
+def cell(images: Tensor, row: int, column: int) -> Box:
+    """Where a grid of these images has that row and column."""
+    height, width = _shown_size(images)
+    left = _GAP + column * (width + _GAP)
+    top = _GAP + row * (height + _GAP)
+    return Box(left, top, left + width, top + height)
+
+
+def grid(images: Tensor, columns: int = 8) -> Image.Image:
+    """Lay the images out in one picture."""
     columns = min(columns, len(images))
     rows = math.ceil(len(images) / columns)
+    last = cell(images, rows - 1, columns - 1)
 
-    sheet = Image.new("RGB", (_GAP + columns * (width + _GAP), _GAP + rows * (height + _GAP)), "white")
-    for index, image in enumerate(to_pil(images)):
-        row, column = divmod(index, columns)
-        corner = (_GAP + column * (width + _GAP), _GAP + row * (height + _GAP))
-        sheet.paste(image.resize((width, height), Image.Resampling.NEAREST), corner)
+    sheet = Image.new("RGB", (last.right + _GAP, last.bottom + _GAP), "white")
+    for index, image in enumerate(enlarged(images)):
+        sheet.paste(image, cell(images, *divmod(index, columns)))
     return sheet
 
 

@@ -10,9 +10,13 @@ from diffusion_rl.io.files import files_under
 LEDGER = "written.json"
 CHECKPOINT_INDEX = "checkpoint.json"
 EXPORT_MANIFEST = "diffusion_rl.json"
+CARD = "README.md"
+CARD_PICTURES = tuple(f"sample-{number}.png" for number in range(1, 5))
+CARD_FILES = (CARD, *CARD_PICTURES)
+"""Users edit model cards and write their own, so an export does without these where their names are taken."""
 
 FILES = (LEDGER, "config.json", "versions.json", "notes.json", "metrics.jsonl", "report.html")
-FOLDERS = ("export", "snapshots", "samples", "checkpoints")
+FOLDERS = ("export", "snapshots", "samples", "tensorboard", "checkpoints")
 
 _CHECKPOINT = r"checkpoint\.json|(weights|average|state)\.safetensors"
 _ADAPTER = r"(raw/)?(pytorch_lora_weights|learned_embeds(-[\w-]*)?)\.safetensors|kohya/lora\.safetensors"
@@ -34,6 +38,11 @@ def is_index(file: Path) -> bool:
     return file.name in (CHECKPOINT_INDEX, EXPORT_MANIFEST)
 
 
+def is_export_name(name: str) -> bool:
+    """Whether an export may have a file or a folder of this name."""
+    return name.lower() in map(str.lower, CARD_FILES) or bool(re.fullmatch(_EXPORT, name, re.IGNORECASE))
+
+
 def reserved_files(folder: Path) -> set[Path]:
     """Everything that lies under one of a run folder's own top-level names, whoever wrote it."""
     return {file for name in (*FILES, *FOLDERS) for file in files_under(folder / name)}
@@ -53,7 +62,7 @@ def checkpoint_files(folder: Path) -> set[Path]:
     """The files of checkpoints whose index lists them, which shows that a run wrote them, here or elsewhere."""
     found = set()
     for index in folder.glob(f"checkpoints/step-*/{CHECKPOINT_INDEX}"):
-        if {"format_version", "files", "sha256"} <= _json_object(index).keys():
+        if {"format_version", "files", "sha256"} <= json_object(index).keys():
             found |= {folder / "checkpoints/start.safetensors", *files_under(index.parent)}
     return found & named_like_a_runs(folder)
 
@@ -61,9 +70,9 @@ def checkpoint_files(folder: Path) -> set[Path]:
 def unrecorded_run_files(folder: Path) -> set[Path]:
     """The files of a run from before runs kept a record. A folder that holds no such run has none."""
     checkpoints = checkpoint_files(folder)
-    config = _json_object(folder / "config.json")
+    config = json_object(folder / "config.json")
     is_resolved = {"output_dir", "load"} <= config.keys() and ("stages" in config or "tracker" in config)
-    if not (is_resolved and (checkpoints or "torch" in _json_object(folder / "versions.json"))):
+    if not (is_resolved and (checkpoints or "torch" in json_object(folder / "versions.json"))):
         return checkpoints
     return {file for file in named_like_a_runs(folder) if _could_be_the_runs(file, folder)}
 
@@ -82,7 +91,8 @@ def _could_be_the_runs(file: Path, folder: Path) -> bool:
     return (folder / match["export"] / EXPORT_MANIFEST).exists() and not is_a_copy
 
 
-def _json_object(path: Path) -> dict[str, Any]:
+def json_object(path: Path) -> dict[str, Any]:
+    """The file's content. A missing or damaged file is empty."""
     try:
         content = json.loads(path.read_text())
     except (OSError, ValueError):

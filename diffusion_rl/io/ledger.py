@@ -9,9 +9,12 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
+from diffusion_rl import redaction
 from diffusion_rl.errors import InputError, RunError
 from diffusion_rl.io import layout
 from diffusion_rl.io.files import atomic, files_under, publish, scratch
+
+log = redaction.logger(__name__)
 
 FORMAT_VERSION = 1
 _STAMPED_BYTES = 2**20
@@ -81,13 +84,15 @@ class Ledger:
         """Yield a hidden path at which to write a file or a folder, which then replaces the run's files at `path`."""
         with scratch(path) as partial:
             yield partial
-            targets = {file: path / file.relative_to(partial) for file in files_under(partial)}
+            is_export = (partial / layout.EXPORT_MANIFEST).exists()
             owned = self.owned()
+            if is_export:
+                owned -= self._keep_users_card(partial, path)
+            targets = {file: path / file.relative_to(partial) for file in files_under(partial)}
             present = set(files_under(path))
             new = set(targets.values())
             if in_the_way := {file for file in new - (present & owned) if os.path.lexists(file)}:
                 raise RunError(f"{min(in_the_way)} was not written by a run, so it is not replaced; move it away")
-            is_export = (partial / layout.EXPORT_MANIFEST).exists()
             stamps = {target: _stamp(file) for file, target in targets.items() if is_export}
             self.record(owned | new, dict.fromkeys(new))
             for file in targets:
@@ -100,6 +105,15 @@ class Ledger:
                 _delete_one_by_one(present & owned)
                 _move_one_by_one(targets)
             self.record((owned - present) | new, stamps)
+
+    def _keep_users_card(self, partial: Path, export: Path) -> set[Path]:
+        """Return the card's files that a user wrote or edited, and leave the new ones of their names out."""
+        present = {export / name for name in layout.CARD_FILES if os.path.lexists(export / name)}
+        users = present - (self.owned() - self.edited())
+        for file in users:
+            (partial / file.name).unlink(missing_ok=True)
+            log.warning("%s was written or edited by hand, so it is kept, and may describe an earlier export", file)
+        return users
 
     def remove(self, path: Path) -> None:
         """Delete the run's files at or under `path`, and the folders that this leaves empty."""

@@ -12,6 +12,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 from PIL.Image import Image
+from PIL.PngImagePlugin import PngInfo
 
 from diffusion_rl.errors import InputError
 from diffusion_rl.io import layout
@@ -36,6 +37,7 @@ class RunFolder:
         self.samples = self.path / "samples"
         self.snapshots = self.path / "snapshots"
         self.export = self.path / "export"
+        self.tensorboard = self.path / "tensorboard"
 
     def run_files(self) -> set[Path]:
         """The files that are here and that a run wrote."""
@@ -118,12 +120,12 @@ class RunFolder:
                 partial.write_text(json.dumps(content, indent=2) + "\n")
 
     def write_notes(self, notes: dict[str, Any]) -> None:
-        """What the report needs that is in no other file: the previews' prompts and the evaluation's method."""
+        """Add what later commands need and no other file holds, such as the previews' prompts."""
         with self.ledger.writing(self.notes) as partial:
-            partial.write_text(json.dumps(notes, indent=2) + "\n")
+            partial.write_text(json.dumps(self.read_notes() | notes, indent=2) + "\n")
 
     def read_notes(self) -> dict[str, Any]:
-        return json.loads(self.notes.read_text()) if self.notes.exists() else {}
+        return layout.json_object(self.notes)
 
     def rewind(self, step: int) -> None:
         """Forget what came after `step`, and whatever a crash left half written."""
@@ -135,9 +137,9 @@ class RunFolder:
         with self.ledger.writing(self.metrics) as partial:
             partial.write_text("".join(json.dumps(row) + "\n" for row in self.read_metrics() if row["step"] <= step))
 
-    def write_picture(self, image: Image, path: Path) -> None:
+    def write_picture(self, image: Image, path: Path, note: PngInfo | None = None) -> None:
         with self.ledger.writing(path, durable=False) as partial:
-            image.save(partial, "PNG")
+            image.save(partial, "PNG", pnginfo=note)
 
     def append_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         row = {"step": step, **{name: value if math.isfinite(value) else None for name, value in metrics.items()}}

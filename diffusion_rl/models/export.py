@@ -10,6 +10,7 @@ from diffusion_rl.config.root import as_json
 from diffusion_rl.config.stage import Sections
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.layout import EXPORT_MANIFEST
+from diffusion_rl.models.cards.kohya import kohya_metadata
 from diffusion_rl.models.loading import load_model
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.schedulers import stock_scheduler
@@ -23,9 +24,18 @@ FORMAT_VERSION = 1
 
 
 def write_export(
-    folder: Path, config: Sections, model: DiffusionModel, delta: Weights, step: int, raw: Weights | None = None
+    folder: Path,
+    config: Sections,
+    model: DiffusionModel,
+    delta: Weights,
+    step: int,
+    raw: Weights | None = None,
+    scale: float = 1.0,
 ) -> None:
-    """Write the weight delta into a new folder. `raw` holds the trained weights as they were before averaging."""
+    """Write the weight delta into a new folder.
+
+    `raw` holds the trained weights as they were before averaging. `scale` is that at which both were blended.
+    """
     has_lora = any(map(is_lora, delta))
     merges_lora = has_lora and not model.family.loads_lora
     whole = delta if merges_lora else {name: weight for name, weight in delta.items() if is_whole(name)}
@@ -39,10 +49,12 @@ def write_export(
         (folder / "raw").mkdir()
         _write_adapters(delta | raw, folder / "raw")
     if has_lora and config.unet.lora and config.unet.lora.kohya_export:
-        files.write_kohya(delta, model.family.kohya_prefixes, folder / "kohya" / "lora.safetensors")
+        metadata = kohya_metadata(config, model, delta, step)
+        files.write_kohya(delta, model.family.kohya_prefixes, metadata, folder / "kohya" / "lora.safetensors")
     manifest = {
         "format_version": FORMAT_VERSION,
         "step": step,
+        "scale": scale,
         "lora_is_merged": merges_lora,
         "config": shareable(as_json(config)),
     }
@@ -99,6 +111,6 @@ def read_adapters(folder: Path, model: DiffusionModel) -> Weights:
     delta: Weights = {}
     if (folder / files.LORA_FILE).exists() and not read_manifest(folder)["lora_is_merged"]:
         delta |= files.read_lora(folder / files.LORA_FILE, set(named_weights(model)))
-    for path in sorted(folder.glob("learned_embeds*.safetensors")):
+    for path in files.embedding_files(folder):
         delta |= files.read_embedding(path)
     return delta

@@ -39,19 +39,28 @@ def reward(scorer: Any = None, *, differentiable: bool = False) -> Any:
 
 def _call_parameters(found: Any) -> list[str]:
     """The parameters of the function or method that gets the images."""
-    if not isinstance(found, type):
-        function = found
-    elif issubclass(found, torch.nn.Module) and found.__call__ is torch.nn.Module.__call__:
+    kind: Any = found if isinstance(found, type) else type(found)
+    if issubclass(kind, torch.nn.Module) and kind.__call__ is torch.nn.Module.__call__:
         function = found.forward
-    else:
+    elif isinstance(found, type):
         function = found.__call__
+    else:
+        function = found
     return list(inspect.signature(function).parameters)
+
+
+def _is_differentiable(found: Any) -> bool:
+    if isinstance(found, partial) and not hasattr(found, _DIFFERENTIABLE):
+        return _is_differentiable(found.func)
+    return getattr(found, _DIFFERENTIABLE, False)
 
 
 class CustomReward(Reward):
     def __init__(self, config: CustomRewardConfig) -> None:
         found: Any = plugins.find(config.type)
-        if inspect.getattr_static(found, _MARK, None) is not True:
+        # The mark keeps a config file from calling just anything. Whoever passes an object has chosen it.
+        needs_mark = not config.type.startswith(plugins.IN_MEMORY)
+        if needs_mark and inspect.getattr_static(found, _MARK, None) is not True:
             raise InputError(f"{config.type} is not a reward; mark it with @diffusion_rl.reward")
         is_class = isinstance(found, type)
         self.takes_fields = "fields" in _call_parameters(found) and "fields" not in config.options
@@ -60,14 +69,16 @@ class CustomReward(Reward):
         try:
             inspect.signature(found).bind(*positional, **named, **config.options)
         except TypeError as error:
-            raise InputError(f"{config.type} does not fit its options: {error}") from None
+            advice = "" if is_class else "; a reward is called with (images, prompts, **options)"
+            raise InputError(f"{config.type} does not fit its options: {error}{advice}") from None
         try:
             self.scorer = found(**config.options) if is_class else partial(found, **config.options)
         except Exception as error:
             raise InputError(f"{config.type} could not be made: {type(error).__name__}: {error}") from error
-        self.differentiable = getattr(found, _DIFFERENTIABLE)
+        self.differentiable = _is_differentiable(found)
         self.device = torch.device("cpu")
-        if config.offload and not hasattr(self.scorer, "to"):
+        self.move = getattr(self.scorer if is_class else found, "to", None)
+        if config.offload and self.move is None:
             raise InputError(f"offload has no effect, because {config.type} has no method to(device)")
 
     def __call__(self, images: Tensor, prompts: list[str]) -> Tensor | Sequence[float]:
@@ -82,5 +93,5 @@ class CustomReward(Reward):
 
     def to(self, device: torch.device) -> None:
         self.device = device
-        if hasattr(self.scorer, "to"):
-            self.scorer.to(device)
+        if self.move:
+            self.move(device)

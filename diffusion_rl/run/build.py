@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import torch
+from pydantic import BaseModel
 from torch import nn
 
 from diffusion_rl import redaction
 from diffusion_rl.config.data import WebDatasetConfig
 from diffusion_rl.config.stage import Sections, Stage
+from diffusion_rl.config.trainers.rewarded import RewardedSettings
 from diffusion_rl.data.shards import check_pipes
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import seeded
@@ -36,6 +39,7 @@ from diffusion_rl.trainers.loading import find_trainer
 
 log = redaction.logger(__name__)
 
+Settings = TypeVar("Settings", bound=BaseModel)
 DeltaSource = Callable[[DiffusionModel], Weights]
 """Gives a weight delta for a freshly loaded model, whose names an export's file needs in order to be read."""
 
@@ -74,12 +78,21 @@ def place_model(model: DiffusionModel, config: Sections, parallel: Parallel) -> 
     place(model, parallel, choose_dtype(config.train.precision, parallel.device))
 
 
-def prepare_trainer(config: Stage, source: DeltaSource, parallel: Parallel, is_new_run: bool) -> PreparedTrainer:
+def without_rewards(settings: Settings) -> Settings:
+    return settings.model_copy(update={"rewards": []}) if isinstance(settings, RewardedSettings) else settings
+
+
+def prepare_trainer(
+    config: Stage, source: DeltaSource, parallel: Parallel, is_new_run: bool, loads_rewards: bool = True
+) -> PreparedTrainer:
+    """A trainer whose rewards are not loaded cannot train, but it still gives its held-out inputs."""
     kind, settings = find_trainer(config.trainer_settings)
+    if not loads_rewards:
+        settings = without_rewards(settings)
     model = load_model(config)
     check_settings(model, config.training_sample)
     check_settings(model, config.evaluation_sample)
-    base_fingerprints = {} if config.unet.architecture else _fingerprints(model)
+    fingerprints = base_fingerprints(config, model)
     loaded = source(model)
     with seeded(config.seed, "adapters"):
         apply_delta(model, loaded)
@@ -105,10 +118,12 @@ def prepare_trainer(config: Stage, source: DeltaSource, parallel: Parallel, is_n
 
     place_model(model, config, parallel)
     trainer.prepare()
-    return PreparedTrainer(trainer, model, trained_weights(model), start, base_fingerprints)
+    return PreparedTrainer(trainer, model, trained_weights(model), start, fingerprints)
 
 
-def _fingerprints(model: DiffusionModel) -> dict[str, str]:
+def base_fingerprints(config: Sections, model: DiffusionModel) -> dict[str, str]:
+    if config.unet.architecture:
+        return {}
     return {f"the base model's {name}": checksum(network) for name, network in model.networks.items()}
 
 

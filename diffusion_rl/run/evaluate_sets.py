@@ -1,4 +1,4 @@
-"""`diffusion-rl evaluate`: two sets of images."""
+"""`diffusion-rl evaluate`: a set of images against another, or with rewards alone."""
 
 from contextlib import nullcontext, suppress
 from itertools import zip_longest
@@ -13,6 +13,7 @@ from diffusion_rl.data.examples import ExampleLoader
 from diffusion_rl.data.loading import to_inputs
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.measure import ImageSet, Measurer
+from diffusion_rl.evaluation.rewards import each_reward
 from diffusion_rl.evaluation.sources import ImageSource, is_statistics, read_statistics, write_statistics
 from diffusion_rl.io.files import cache_folder
 from diffusion_rl.io.hub import fingerprint
@@ -24,10 +25,10 @@ _BATCH = 32
 
 
 def evaluate_sets(
-    real: str, fake: str | None, options: dict[str, Any], seed: int, save_to: Path | None, allow_pipe: bool
+    real: str | None, fake: str | None, options: dict[str, Any], seed: int, save_to: Path | None, allow_pipe: bool
 ) -> dict[str, Any]:
-    """Scores of `fake` against `real`, and how they were made. `options` are keys of the `evaluate` section."""
-    settings = validate(EvaluateConfig, options, "evaluate")
+    """Scores of `fake`, against `real` if given, and how they were made. `options` are keys of `evaluate`."""
+    settings = validate(EvaluateConfig, options, "evaluate") if real else _settings_for_one_set(options)
     reads_captions = any(reward.prompts != "ignored" for reward in settings.rewards)
     real_source = _images_at(real, False, allow_pipe)
     fake_source = _images_at(fake, reads_captions, allow_pipe)
@@ -40,21 +41,43 @@ def evaluate_sets(
         processes = parallel.processes
         measurer = Measurer(settings, parallel.device, seed)
         rewards = Rewards(settings.rewards, parallel.device)
-        extractor = measurer.extractor.name if measurer.extractor else ""
-        real_set = _cached(real_source, measurer, processes) if real_source else read_statistics(Path(real), extractor)
+        extractor = _extractor_name(measurer)
+        real_images = real_set(real, real_source, measurer, processes) if real else ImageSet()
         if save_to and processes.is_main:
-            write_statistics(real_set, extractor, save_to)
+            write_statistics(real_images, extractor, save_to)
         if fake is None:
-            return {"statistics": str(save_to), "real_samples": len(real_set), "extractor": extractor}
+            return {"statistics": str(save_to), "real_samples": len(real_images), "extractor": extractor}
 
         if fake_source:
-            fake_set = _measure(fake_source, measurer, processes, rewards)
+            fake_images = _measure(fake_source, measurer, processes, rewards)
         else:
-            fake_set = read_statistics(Path(fake), extractor)
-        scores = measurer.compare(real_set, fake_set) | fake_set.means("reward/")
+            fake_images = read_statistics(Path(fake), extractor)
+        # With no real set, only the Inception Score is left to compute, which reads the second set alone.
+        scores = measurer.compare(real_images if real else fake_images, fake_images)
+        scores |= each_reward(fake_images, start=ImageSet())
         if measurer.lpips and real_source and fake_source:
             scores["lpips"] = _lpips(real_source, fake_source, measurer, processes)
-        return scores | measurer.method(real_set, fake_set)
+        return scores | measurer.method(real_images, fake_images)
+
+
+def real_set(location: str, source: ImageSource | None, measurer: Measurer, processes: Processes) -> ImageSet:
+    """The images of `source`, or if there is none the statistics that are saved at `location`."""
+    if source:
+        return _cached(source, measurer, processes)
+    return read_statistics(Path(location), _extractor_name(measurer))
+
+
+def _extractor_name(measurer: Measurer) -> str:
+    return measurer.extractor.name if measurer.extractor else ""
+
+
+def _settings_for_one_set(options: dict[str, Any]) -> EvaluateConfig:
+    settings = validate(EvaluateConfig, {"metrics": []} | options, "evaluate")
+    if comparisons := [metric for metric in settings.metrics if metric != "is"]:
+        raise InputError(f"{comparisons[0]} compares two sets of images, so it needs --real")
+    if not (settings.metrics or settings.rewards):
+        raise InputError("--fake needs --real to compare with, or a --reward to score")
+    return settings
 
 
 def _images_at(location: str | None, reads_captions: bool, allow_pipe: bool) -> ImageSource | None:

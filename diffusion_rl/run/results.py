@@ -1,16 +1,18 @@
 """Finding the model in a run folder, a checkpoint or an export."""
 
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from diffusion_rl.config.loading import validate
+from diffusion_rl.config.locations import locations
 from diffusion_rl.config.root import Config
 from diffusion_rl.engine.checkpoints import INDEX, Checkpoint, Checkpoints
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.run_folder import RunFolder
 from diffusion_rl.models.export import MANIFEST, has_pipeline, read_adapters, read_manifest
-from diffusion_rl.models.origins import full_location
+from diffusion_rl.models.origins import with_full_locations
 from diffusion_rl.run.build import DeltaSource
 
 
@@ -30,14 +32,34 @@ def latest_checkpoint(path: Path) -> Checkpoint | None:
 
 def result_checkpoint(path: Path) -> Checkpoint:
     """The checkpoint that a run exports: of its last stage that has one, the latest or the best."""
+    latest = _latest_of_any_stage(path)
+    was_named = latest.path == path
+    if was_named or latest.best_step is None or not latest.config().exports_best:
+        return latest
+    return Checkpoint.open(Checkpoints(latest.path.parent).path(latest.best_step))
+
+
+def chosen_checkpoint(path: Path, step: int | Literal["best"] | None) -> Checkpoint:
+    """That step of the last stage that has a checkpoint, or else the one that the run exports."""
+    if step is None:
+        return result_checkpoint(path)
+    latest = _latest_of_any_stage(path)
+    if latest.path == path:
+        raise InputError(f"--step has no effect, because {path} is one checkpoint; give the run's folder")
+    checkpoints = Checkpoints(latest.path.parent)
+    kept = f"{checkpoints.folder} holds these steps: {', '.join(map(str, checkpoints.steps()))}"
+    number = latest.best_step if step == "best" else step
+    if number is None:
+        raise InputError(f"--step best: this run did not rank its checkpoints; {kept}")
+    if number not in checkpoints.steps():
+        raise InputError(f"--step {step}: step {number} was not kept; {kept}")
+    return Checkpoint.open(checkpoints.path(number))
+
+
+def _latest_of_any_stage(path: Path) -> Checkpoint:
     for folder in reversed(RunFolder(path).stages() or [RunFolder(path)]):
-        latest = latest_checkpoint(folder.path)
-        if latest is None:
-            continue
-        was_named = latest.path == path
-        if was_named or latest.best_step is None or not latest.config().exports_best:
+        if latest := latest_checkpoint(folder.path):
             return latest
-        return Checkpoint.open(Checkpoints(latest.path.parent).path(latest.best_step))
     raise InputError(f"{path} is not a run, checkpoint or export folder, or has no complete checkpoint yet")
 
 
@@ -45,15 +67,21 @@ def open_result(path: Path) -> Result:
     if not (path / MANIFEST).exists():
         checkpoint = result_checkpoint(path)
         return Result(checkpoint.config(), lambda _model: checkpoint.result())
-    raw = read_manifest(path)["config"]
-    if has_pipeline(path):
-        raw["model"] |= {"pretrained": str(path), "revision": None}
+    return Result(exported_config(path, recorded_config(path)), partial(read_adapters, path))
+
+
+def recorded_config(export: Path) -> dict[str, Any]:
+    """The config that an export was trained with, with its paths in full where they are known."""
+    raw = read_manifest(export)["config"]
+    keys = {key for key, _ in locations(validate(Config, raw, str(export / MANIFEST)))}
+    return with_full_locations(raw, keys, export)
+
+
+def exported_config(export: Path, recorded: dict[str, Any]) -> Config:
+    """The config that loads the export's model: a whole model is its own checkpoint."""
+    raw = deepcopy(recorded)
+    if has_pipeline(export):
+        raw["model"] |= {"pretrained": str(export), "revision": None}
         raw["unet"]["architecture"] = None
         raw["scheduler"] = {}
-    elif raw["model"]["pretrained"]:
-        raw["model"]["pretrained"] = full_location("model.pretrained", raw["model"]["pretrained"], path)
-    data = raw["data"] or {}
-    for name in ("source", "nouns", "activities"):  # from which `sample` takes its prompts
-        if data.get(name):
-            data[name] = full_location(f"data.{name}", data[name], path)
-    return Result(validate(Config, raw, str(path / MANIFEST)), partial(read_adapters, path))
+    return validate(Config, raw, str(export / MANIFEST))

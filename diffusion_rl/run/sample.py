@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from diffusion_rl.config.data import PromptsConfig
-from diffusion_rl.config.loading import validate
+from diffusion_rl.config.loading import overridden
 from diffusion_rl.config.locations import ELSEWHERE, locations
-from diffusion_rl.config.parsing import apply_override
 from diffusion_rl.config.root import Config
 from diffusion_rl.data.embeddings import load_array
 from diffusion_rl.data.examples import Example, ExampleLoader
@@ -99,15 +98,11 @@ def _next_number(folder: Path) -> int:
 
 def _overridden(config: Config, overrides: Sequence[str]) -> Config:
     """`config` with its evaluation's sampler as the `sample` section, and `overrides` over that."""
-    sections = {"sample": config.evaluation_sample, "model": config.model, "train": config.train}
-    raw = {name: section.model_dump(mode="json") for name, section in sections.items()}
     for assignment in overrides:
         key = assignment.partition("=")[0]
         if not re.fullmatch(r"sample\.\w+|model\.pretrained|train\.precision", key):
             raise InputError(f"--set {key}: only sample.*, model.pretrained and train.precision apply to sampling")
-        apply_override(raw, assignment)
-    changed = {name: validate(type(section), raw[name], "--set", name) for name, section in sections.items()}
-    return config.model_copy(update=changed)
+    return overridden(config.model_copy(update={"sample": config.evaluation_sample}), overrides)
 
 
 def _prompt_inputs(model: DiffusionModel, config: Config, prompts: Sequence[str]) -> Inputs:

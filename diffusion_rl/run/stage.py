@@ -7,7 +7,7 @@ import torch
 from diffusion_rl import redaction
 from diffusion_rl.config.root import as_json
 from diffusion_rl.config.stage import UNRANKED, Stage
-from diffusion_rl.config.tracker import WandbConfig
+from diffusion_rl.config.tracker import TensorBoardConfig, WandbConfig
 from diffusion_rl.engine.checkpoints import Checkpoint
 from diffusion_rl.engine.ema import Ema
 from diffusion_rl.engine.hooks.base import Hook
@@ -29,6 +29,7 @@ from diffusion_rl.parallel.strategy import Parallel
 from diffusion_rl.run.build import DeltaSource, configured_delta, prepare_trainer
 from diffusion_rl.tracking.base import Tracker
 from diffusion_rl.tracking.console import ConsoleTracker
+from diffusion_rl.tracking.tensorboard import TensorBoardTracker
 
 log = redaction.logger(__name__)
 
@@ -71,6 +72,8 @@ class StageRun:
             return Tracker()
         console = ConsoleTracker(self.config.name or self.config.trainer_settings.type)
         settings = self.config.tracker
+        if isinstance(settings, TensorBoardConfig):
+            return TensorBoardTracker(self.folder, console)
         if not isinstance(settings, WandbConfig):
             return console
         from diffusion_rl.tracking.wandb import WandbTracker  # slow to import

@@ -7,7 +7,10 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from diffusion_rl import redaction
+from pydantic_core import PydanticSerializationError
+
+from diffusion_rl import plugins, redaction
+from diffusion_rl.config.in_memory import separate_rewards
 from diffusion_rl.config.loading import validate
 from diffusion_rl.config.plan import check_process_count
 from diffusion_rl.config.root import Config, as_json
@@ -22,6 +25,7 @@ from diffusion_rl.run.build import DeltaSource, check_commands
 from diffusion_rl.run.environment import launched
 from diffusion_rl.run.failures import explained_failures
 from diffusion_rl.run.inputs import check_inputs, check_unredacted, run_folders
+from diffusion_rl.run.plugin_folders import record_plugin_folders, training_plugin_folders
 from diffusion_rl.run.results import open_result
 from diffusion_rl.run.resuming import RemainingWork, remaining_work
 from diffusion_rl.run.stage import StageRun
@@ -34,15 +38,21 @@ def train(
 ) -> Path:
     """Run `config` and return its export folder.
 
+    In a dict, a reward may be a function or a callable object, alone or as the `type` of its entry.
     `resume` continues the run in `output_dir` if there is one, `overwrite` replaces it, and `allow_pipe`
     lets `pipe:` URLs run their commands. Bad input raises InputError, and a failed run RunError.
     """
-    if not isinstance(config, Config):
-        config = validate(Config, config, "config")
+    raw, rewards_in_memory = separate_rewards(config)
+    validated = raw if isinstance(raw, Config) else validate(Config, raw, "config")
+    with plugins.holding(rewards_in_memory), plugins.searching(training_plugin_folders(validated)):
+        return _train(validated, resume, overwrite, allow_pipe)
+
+
+def _train(config: Config, resume: bool, overwrite: bool, allow_pipe: bool) -> Path:
     folder = RunFolder(config.output_dir)
     with launched() as parallel, explained_failures():
         processes = parallel.processes
-        remember_secrets(config.model_dump(mode="json"))
+        remember_secrets(_json_values(config))
         check_unredacted(config)
         for stage in config.resolved_stages():
             check_process_count(stage, processes.count)
@@ -59,6 +69,16 @@ def train(
                 _finish(config)
             processes.wait()
     return folder.export
+
+
+def _json_values(config: Config) -> dict[str, Any]:
+    """A dict from Python may hold anything in free-form keys, such as a reward's `options`."""
+    try:
+        return config.model_dump(mode="json")
+    except PydanticSerializationError as error:
+        raise InputError(
+            f"config: it is saved with the run, so all but the rewards themselves must be JSON values ({error})"
+        ) from None
 
 
 def _run_stages(config: Config, work: RemainingWork, parallel: Parallel, overwrite: bool) -> None:
@@ -113,6 +133,7 @@ def _quiet() -> Iterator[None]:
 
 def _open_folder(config: Config, overwrite: bool) -> None:
     """Nothing is deleted or written until the new run is known to be able to start."""
+    plugin_folders = training_plugin_folders(config)  # some are noted in the run that may be cleared
     if overwrite:
         for folder in reversed(run_folders(config)):
             folder.clear()
@@ -120,6 +141,7 @@ def _open_folder(config: Config, overwrite: bool) -> None:
     folder.claim()
     remove_leftovers(folder.path)
     folder.write_config(as_json(config))
+    record_plugin_folders(folder, plugin_folders)
 
 
 def _finish(config: Config) -> None:

@@ -6,11 +6,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from diffusion_rl.config.sample import SampleConfig
+from diffusion_rl.config.sample import DEFAULT_GUIDANCE_SCALE, SampleConfig
 from diffusion_rl.models.inputs import Condition, Inputs, concatenate, select
 from diffusion_rl.models.model import DiffusionModel
-
-DEFAULT_SCALE = 5.0
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class GuidedModel:
 
 def guide(model: DiffusionModel, settings: SampleConfig, inputs: Inputs, cache: bool = False) -> GuidedModel:
     """Encode `inputs`, and their unconditional twins if classifier-free guidance applies."""
-    scale = DEFAULT_SCALE if settings.guidance_scale is None else settings.guidance_scale
+    scale = DEFAULT_GUIDANCE_SCALE if settings.guidance_scale is None else settings.guidance_scale
     positive = model.condition(inputs, cache=cache)
     negative = None
     if model.conditioner.supports_guidance and scale != 1:

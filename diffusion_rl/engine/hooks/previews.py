@@ -13,7 +13,8 @@ from diffusion_rl.engine.recorder import Recorder
 from diffusion_rl.engine.state import Progress
 from diffusion_rl.engine.timetable import Timetable
 from diffusion_rl.functional.randomness import seeds
-from diffusion_rl.io.images import grid, labelled, to_pil
+from diffusion_rl.io.images import cell, grid, labelled, to_pil
+from diffusion_rl.io.previews import drawn_note
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.parallel.processes import Processes
@@ -46,10 +47,17 @@ class Previews(Hook):
             return
         images = self._draw()
         if self.processes.is_main:
-            columns = min(_COLUMNS, len(images))
-            shown = images if self.inputs.images is None else _below(self.inputs.images, images, columns)
-            self.recorder.folder.write_picture(grid(shown, columns), self.recorder.folder.preview(step))
+            self._write_grid(images, step)
             self.recorder.tracker.log_images(step, to_pil(images), self.inputs.prompts)
+
+    def _write_grid(self, images: Tensor, step: int) -> None:
+        columns = min(_COLUMNS, len(images))
+        real = self.inputs.images
+        shown = images if real is None else _below(real, images, columns)
+        first_drawn_row = 0 if real is None else 1
+        boxes = [cell(shown, first_drawn_row, column) for column in range(columns)]
+        note = drawn_note(self.inputs.prompts[:columns], boxes)
+        self.recorder.folder.write_picture(grid(shown, columns), self.recorder.folder.preview(step), note)
 
     def _draw(self) -> Tensor:
         own = torch.empty(0)

@@ -12,6 +12,8 @@ from diffusion_rl.engine.recorder import Recorder
 from diffusion_rl.engine.state import Progress, TrainingState
 from diffusion_rl.engine.timetable import Timetable
 from diffusion_rl.errors import RunError
+from diffusion_rl.io.previews import read_samples
+from diffusion_rl.models.cards.card import write_card
 from diffusion_rl.models.export import write_export
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.parallel.processes import Processes
@@ -58,8 +60,10 @@ class Exports(Hook):
         result = {name: weight.cpu() for name, weight in weights.result.items()}
         raw = {name: weight.cpu() for name, weight in weights.raw.items()} if weights.average else None
         delta = self.recorder.checkpoints.start() | result
-        with self.recorder.folder.ledger.writing(folder) as partial:
+        run = self.recorder.folder
+        with run.ledger.writing(folder) as partial:
             write_export(partial, self.config, self.model, delta, step, raw)
+            write_card(partial, self.config, self.model, delta, run.read_metrics(), read_samples(run.preview(step)))
 
 
 @dataclass

@@ -54,7 +54,7 @@ def read_lora(path: Path, own_names: set[str]) -> Weights:
     return weights
 
 
-def write_kohya(weights: Weights, prefixes: dict[str, str], path: Path) -> None:
+def write_kohya(weights: Weights, prefixes: dict[str, str], metadata: dict[str, str], path: Path) -> None:
     tensors = {}
     for network, layers in lora_factors(weights).items():
         for layer, factors in layers.items():
@@ -63,7 +63,7 @@ def write_kohya(weights: Weights, prefixes: dict[str, str], path: Path) -> None:
             tensors[f"{stem}.lora_up.weight"] = factors.up.contiguous()
             tensors[f"{stem}.alpha"] = weights[LORA_ALPHA].float()
     path.parent.mkdir(exist_ok=True)
-    save_file(tensors, path)
+    save_file(tensors, path, metadata)
 
 
 def write_embeddings(weights: Weights, folder: Path) -> None:
@@ -80,6 +80,10 @@ def write_embeddings(weights: Weights, folder: Path) -> None:
             stem += f"-{index}"
         tensors = vectors if len(vectors) > 1 else {placeholder: vectors["clip_l"]}
         save_file(tensors, folder / f"{stem}.safetensors", {"format": "pt", "placeholder": placeholder})
+
+
+def embedding_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("learned_embeds*.safetensors"))
 
 
 def read_embedding(path: Path) -> Weights:

@@ -1,0 +1,116 @@
+"""The code that a model card gives for drawing a picture from its export, as the run's previews were drawn."""
+
+import shlex
+from pathlib import Path
+from typing import NamedTuple
+
+import diffusers
+
+from diffusion_rl.config.sample import DEFAULT_GUIDANCE_SCALE
+from diffusion_rl.config.stage import Sections
+from diffusion_rl.models.cards.text import public, python
+from diffusion_rl.models.export import has_pipeline
+from diffusion_rl.models.model import DiffusionModel
+from diffusion_rl.models.schedulers import is_flow
+from diffusion_rl.models.weights import files
+
+
+class Snippet(NamedTuple):
+    language: str
+    code: str
+
+
+def snippet(export: Path, config: Sections, model: DiffusionModel, prompt: str) -> Snippet:
+    """Stock diffusers where it has a pipeline for the model, and otherwise this package's command."""
+    if not hasattr(diffusers, model.family.pipeline):
+        return Snippet("sh", _command(model, prompt))
+    imports = ["import diffusers", "import torch"]
+    if len(model.text) > 1 and files.embedding_files(export):
+        imports.append("from safetensors.torch import load_file")
+    lines = [
+        *imports,
+        "",
+        'export = "."  # the folder that holds this file',
+        *_pipeline(export, config, model),
+        *_scheduler(export, model),
+        *_adapters(export, model),
+        'pipeline.to("cuda" if torch.cuda.is_available() else "cpu")',
+        "",
+        f"image = pipeline({', '.join(_arguments(config, model, prompt))}).images[0]",
+        'image.save("image.png")',
+    ]
+    return Snippet("python", "\n".join(lines))
+
+
+def _command(model: DiffusionModel, prompt: str) -> str:
+    words = ["diffusion-rl", "sample", "."]
+    if model.embedding_dim:
+        words += ["--image", "picture.png" if model.family.settings.get("image_encoder") else "embeddings.npy"]
+    elif model.text:
+        words.append(f"--prompt={prompt}")
+    return shlex.join(words)
+
+
+def _pipeline(export: Path, config: Sections, model: DiffusionModel) -> list[str]:
+    if has_pipeline(export):
+        kind = "DiffusionPipeline" if model.text else "DDIMPipeline"
+        return [f"pipeline = diffusers.{kind}.from_pretrained(export)"]
+
+    base = config.model.pretrained or ""
+    remark = "  # a local folder: put its path here" if Path(base).exists() else ""
+    arguments = ["base"]
+    if config.model.revision:
+        arguments.append(f"revision={python(config.model.revision)}")
+    if not config.model.t5:
+        arguments += ["text_encoder_3=None", "tokenizer_3=None"]
+    return [
+        f"base = {python(public(base))}{remark}",
+        f"pipeline = diffusers.DiffusionPipeline.from_pretrained({', '.join(arguments)})",
+    ]
+
+
+def _scheduler(export: Path, model: DiffusionModel) -> list[str]:
+    if is_flow(model.scheduler_config):
+        kind = "diffusers.FlowMatchEulerDiscreteScheduler"
+        clipping = ""
+    else:
+        kind = "diffusers.DDIMScheduler"
+        clipping = f", clip_sample={model.scheduler_config.get('clip_sample', True)}"
+    if (export / "scheduler").exists():
+        return [f'pipeline.scheduler = {kind}.from_pretrained(export, subfolder="scheduler"{clipping})']
+    return [f"pipeline.scheduler = {kind}.from_config(pipeline.scheduler.config{clipping})"]
+
+
+def _adapters(export: Path, model: DiffusionModel) -> list[str]:
+    lines = []
+    if model.family.loads_lora and (export / files.LORA_FILE).exists():
+        lines.append(f'pipeline.load_lora_weights(export, weight_name="{files.LORA_FILE}")')
+    for path in files.embedding_files(export):
+        if len(model.text) == 1:
+            lines.append(f'pipeline.load_textual_inversion(export, weight_name="{path.name}")')
+            continue
+        placeholder = python(next(iter(files.read_embedding(path))).split(".", 2)[2])
+        lines.append(f'vectors = load_file(f"{{export}}/{path.name}")')
+        for key, suffix in (("clip_l", ""), ("clip_g", "_2")):
+            encoder = f"pipeline.tokenizer{suffix}, pipeline.text_encoder{suffix}"
+            lines.append(f'pipeline.load_textual_inversion(vectors["{key}"], {placeholder}, {encoder})')
+    return lines
+
+
+def _arguments(config: Sections, model: DiffusionModel, prompt: str) -> list[str]:
+    sample = config.evaluation_sample
+    steps = f"num_inference_steps={sample.steps}"
+    if not model.text:
+        return [steps, "use_clipped_model_output=True"]
+
+    guidance_scale = DEFAULT_GUIDANCE_SCALE if sample.guidance_scale is None else sample.guidance_scale
+    arguments = [python(prompt), steps, f"guidance_scale={guidance_scale}"]
+    if sample.negative_prompt:
+        arguments.append(f"negative_prompt={python(public(sample.negative_prompt))}")
+    if sample.eta and not is_flow(model.scheduler_config):
+        arguments.append(f"eta={sample.eta}")
+    if size := model.configured_size:
+        arguments += [f"height={size.height}", f"width={size.width}"]
+    if config.model.changed("t5_tokens"):
+        arguments.append(f"max_sequence_length={config.model.t5_tokens}")
+    return arguments
