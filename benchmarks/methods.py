@@ -1,73 +1,25 @@
 """What each trainer's small starter achieves on the two miniatures, as a stock pipeline sees it.
 
-python -m benchmarks.methods [--models sd sd3] [--starters nft_small reward_backprop_small dpo_small]
+python -m benchmarks.methods [--models sd sd3] [--starters rl_small nft_small reward_backprop_small dpo_small]
 """
 
 import argparse
 import json
 import logging
 from itertools import product
-from pathlib import Path
 
 import torch
-from diffusers import DiffusionPipeline
 
-import diffusion_rl
-from benchmarks import classifiers, mini_sd, mini_sd3
-from diffusion_rl.config.loading import STARTER_CONFIGS
-from diffusion_rl.config.parsing import read_json
-from diffusion_rl.config.root import merge
+from benchmarks import classifiers, mini_sd
+from benchmarks.miniatures import FOLDER, Miniature, train
 from diffusion_rl.io.images import grid, labelled, save_png, to_pil
-from diffusion_rl.io.run_folder import RunFolder
 from diffusion_rl.run.environment import keep_freed_memory
 from scripts.fashion_shards import ITEMS, read_fashion
 
-FOLDER = Path("runs/bench")
 PROMPTS = [f"a {tint} {item}" for tint, item in product(mini_sd.TINTS, ITEMS)]
 UNTINTED_PROMPTS = [f"a {item}" for item in ITEMS]
 IMAGES, PAIRS = 600, 400
 CHOSEN_TINT = "blue"
-
-
-class Miniature:
-    def __init__(self, name):
-        self.name, self.path = name, FOLDER / f"mini-{name}"
-        if not (FOLDER / "mini-sd").exists():
-            mini_sd.make(FOLDER / "mini-sd")
-        if not self.path.exists():
-            mini_sd3.make(self.path, FOLDER / "mini-sd")
-        self.is_flow = name == "sd3"
-        self.section = {"pretrained": str(self.path)} | ({"t5_tokens": mini_sd3.FEW_T5_TOKENS} if self.is_flow else {})
-
-    def draw(self, prompts, export=None, seed=10**6):
-        """20 deterministic steps with no guidance."""
-        absent = {"text_encoder_3": None, "tokenizer_3": None} if self.is_flow else {}
-        pipeline = DiffusionPipeline.from_pretrained(self.path, **absent)
-        pipeline.set_progress_bar_config(disable=True)
-        if export:
-            pipeline.load_lora_weights(export, weight_name="pytorch_lora_weights.safetensors")
-            pipeline.fuse_lora()
-            pipeline.unload_lora_weights()
-        options = {"num_inference_steps": 20, "guidance_scale": 1.0, "output_type": "pt"}
-        if self.is_flow:
-            options["max_sequence_length"] = mini_sd3.FEW_T5_TOKENS
-        source = torch.Generator().manual_seed(seed)
-        batches = [prompts[start : start + 60] for start in range(0, len(prompts), 60)]
-        return torch.cat([pipeline(batch, generator=source, **options).images for batch in batches])
-
-
-def train(starter, miniature, changes):
-    task = {
-        "output_dir": str(FOLDER / f"{starter}-{miniature.name}"),
-        "model": miniature.section,
-        "sample": {"guidance_scale": 1.0, "previews": 0},
-        "train": {"precision": "fp32", "preview_every_steps": None},
-        "evaluate": None,
-    }
-    raw = merge(merge(read_json(STARTER_CONFIGS / f"{starter}.json"), task), changes)
-    del raw["$schema"]
-    export = diffusion_rl.train(raw, overwrite=True)
-    return export, RunFolder(export.parent).read_metrics()
 
 
 def change(before, after):
@@ -130,7 +82,7 @@ def preferring(starter, miniature):
     return before, after, f"{CHOSEN_TINT} {blue}; {ranked}; {rows[-1]['seconds']:.0f} s"
 
 
-TASKS = {"nft_small": following, "reward_backprop_small": following, "dpo_small": preferring}
+TASKS = {"rl_small": following, "nft_small": following, "reward_backprop_small": following, "dpo_small": preferring}
 
 
 def main():

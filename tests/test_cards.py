@@ -147,7 +147,7 @@ def test_users_text_stays_text_and_holds_no_secret(write, monkeypatch):
     inline = [child for token in MARKDOWN.parse(written.text) for child in token.children or []]
     assert {token.type for token in inline} <= {"text", "code_inline", "softbreak"}
     assert any(shown in token.content for token in inline) and "s3cr3t" not in written.content
-    assert {shown, "owner/model", "v1"} <= {x for x in compile(code_of(".").content, "", "exec").co_consts}
+    assert {shown, "owner/model", "v1"} <= set(compile(code_of(".").content, "", "exec").co_consts)
 
 
 def test_a_card_that_was_edited_is_kept(caplog):

@@ -89,13 +89,27 @@ def test_the_anchor_is_added_with_its_weight(make):
     )
 
 
-@pytest.mark.parametrize("prediction", ["flow", "v_prediction", "epsilon"])
+@pytest.mark.parametrize("prediction", ["flow", "v_prediction"])
 def test_the_reward_rises(make, prediction):
     # With little noise at its last level, even a random noise predictor does not saturate the pixels.
     gentle = {} if prediction == "flow" else {"num_train_timesteps": 30, "beta_end": 0.1, "clip_sample": False}
     raw = make(
         "nft", "pixel", scheduler={"prediction_type": prediction, **gentle}, sample={"batch_size": 32, "size": 4}
     )
+    settings = {"max_steps": 10, "batch_size": 32, "micro_batch_size": 96, "lr": 1e-3}
+    sections = {"trainer": {"samples_per_epoch": 32}, "unet": {"lora": None}, "train": settings}
+    run = train(raw, evaluate={"samples": 32, "metrics": []}, **sections)
+    assert column(run, "eval/reward_gain")[-1] > 3 * column(run, "eval/reward_gain_stderr")[-1] > 0
+
+
+def test_the_reward_rises_with_a_noise_predictor(make):
+    """It is trained first, because the error of one that ignores its input says nothing of the image."""
+    gentle = {"num_train_timesteps": 30, "beta_schedule": "linear", "beta_end": 0.2}
+    unet = {"architecture": {"image_size": 4}}
+    lessons = {"max_steps": 40, "batch_size": 10, "micro_batch_size": 10, "lr": 5e-3}
+    base = train(make("sft", "new", unet=unet, scheduler=gentle, train=lessons), output_dir="base")
+
+    raw = make("nft", "pixel", model={"pretrained": str(base / "export")}, sample={"batch_size": 32})
     settings = {"max_steps": 10, "batch_size": 32, "micro_batch_size": 96, "lr": 1e-3}
     sections = {"trainer": {"samples_per_epoch": 32}, "unet": {"lora": None}, "train": settings}
     run = train(raw, evaluate={"samples": 32, "metrics": []}, **sections)

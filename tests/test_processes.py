@@ -60,6 +60,7 @@ def test_two_processes_equal_one(make, built):
         "draft": make("reward_backprop", train=SGD | {"lr": 5}, trainer=draft),
         "refl": make("reward_backprop", "sd3", unet={"lora": None}, train=SGD, trainer={"random_step": {}}),
         "nft": make("nft", "pixel", train=SGD, trainer={"old_decay_rate": 0.2}, scheduler={"prediction_type": "flow"}),
+        "budget": make("ddpo", "pixel", train=SGD, trainer=policy | {"drift_budget": 1e-3}, watch={"seeds": 3}),
         "dpo": make("dpo", train=SGD, data={"splits": {"train": 0.7, "val": 0.3}}),
     }
     logged = {
@@ -68,6 +69,7 @@ def test_two_processes_equal_one(make, built):
         "groups": ["reward/mean"],
         "split": ["reward/mean"],
         "nft": ["reward/mean"],
+        "budget": ["drift", "anchor_weight", "watch/reward", "watch/variety"],
         "dpo": ["validation/loss"],
         "draft": ["reward/mean", "anchor"],
         "refl": ["reward/mean", "anchor"],

@@ -29,6 +29,7 @@ CASES = {
     "refl": ("reward_backprop", "pixel", {"trainer": {"random_step": {}}, "train": {"ema": True}}),
     "ddpo-guard": ("ddpo", "sd3", {"trainer": {"flow_step": "cps", "normalize_ratio": True}, "sample": {"eta": 0.8}}),
     "nft": ("nft", "pixel", {"trainer": {"old_decay_rate": 0.2, "timestep_fraction": 0.7}}),
+    "budget": ("ddpo", "pixel", {"trainer": {"drift_budget": 0.02}, "watch": {"every_steps": 2, "seeds": 2}}),
     "dpo": ("dpo", "pixel", {"data": {"preprocessing": CROP}}),
     "sft-folder": ("sft", "sd", {"data": {"workers": 2, "preprocessing": CROP}, "train": {"ema": True}}),
     "sft-bf16": ("sft", "new", {"trainer": {"timestep_sampling": "loss_aware"}, "train": {"precision": "bf16"}}),

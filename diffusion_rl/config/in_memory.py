@@ -16,8 +16,8 @@ class Separated(NamedTuple):
 def separate_rewards(raw: Any) -> Separated:
     """Take the functions and objects out of every list of rewards. `raw` is left as it is."""
     objects: dict[str, object] = {}
-    # The trainers' come first, so that they keep their names when a resumed run changes `evaluate`.
-    for section in ("trainer", "evaluate"):
+    # The trainers' come first, so that they keep their names when a resumed run changes the others.
+    for section in ("trainer", "evaluate", "watch"):
         raw = _with_references(raw, section, objects)
     return Separated(raw, objects)
 

@@ -21,6 +21,7 @@ class Progress:
     """Spent on rollouts, rewards, data and updates; not on previews, evaluation or saving."""
     best_step: int | None = None
     best_score: float | None = None
+    best_by_watch: bool = False
     drift: float | None = None
     assessed: bool = False
     """Whether this step's validation, evaluation and preview are done."""

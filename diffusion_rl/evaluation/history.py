@@ -17,13 +17,19 @@ class History:
     def __init__(self, folder: RunFolder) -> None:
         self.config = read_json(folder.config)
         self.rows = folder.read_metrics()
+        self.looks = folder.read_looks()
         manifest = folder.export / MANIFEST
         self.exported_step: int | None = read_json(manifest)["step"] if manifest.exists() else None
 
     def drift_limit(self, measure: Measure) -> float | None:
         """The limit that the config sets on this measure's drift."""
-        evaluate = self.config.get("evaluate") or {}
-        return evaluate.get("max_drift") if measure == EVALUATION else None
+        section, key = ("evaluate", "max_drift") if measure == EVALUATION else ("trainer", "drift_budget")
+        return (self.config.get(section) or {}).get(key)
+
+    def chosen_looks(self) -> list[Row]:
+        """What the watch saw of each prompt at the exported step and at its latest."""
+        steps = {self.exported_step, max(self.looks, default=None)}
+        return [look for step, look in self.looks.items() if step in steps]
 
     def until_export(self) -> list[Row]:
         """Return the rows up to the exported step, if there is one."""
@@ -43,7 +49,7 @@ class Summary(NamedTuple):
 
 
 def summarize_history(history: History) -> Summary:
-    return Summary(_facts(history), _alarms(history))
+    return Summary(_facts(history), _watch_alarms(history) + _evaluation_alarms(history))
 
 
 def _facts(history: History) -> list[str]:
@@ -59,7 +65,7 @@ def _facts(history: History) -> list[str]:
     measured_drifts = drifts(rows)
     if measured_drifts:
         step, drift, variety, measure = measured_drifts[-1]
-        amount = f"KID {drift:.4g}" if measure == EVALUATION else f"{drift:.3g} (0 is none)"
+        amount = f"KID {drift:.4g}" if measure == EVALUATION else f"{drift:.2f} (a new seed is 1)"
         facts.append(f"Drift from the starting model at step {step}: {amount}, with {variety:.0%} of its diversity.")
 
     trends = {"validation/loss": "Validation loss"}
@@ -75,8 +81,26 @@ def _facts(history: History) -> list[str]:
     return facts
 
 
-def _alarms(history: History) -> list[str]:
-    measured = drifts(history.rows)
+def _watch_alarms(history: History) -> list[str]:
+    alarms = []
+    for look in history.chosen_looks():
+        alarms += [f"At step {look['step']} {warning}." for warning in look["warnings"]]
+    if history.exported_step == 0 and len(history.looks) > 1:
+        alarms.append("No later step was both better and healthy, so the export is the starting model.")
+    elif alarms and history.exported_step is not None:
+        alarms.append(_about_the_export(history, history.exported_step))
+    return alarms
+
+
+def _about_the_export(history: History, step: int) -> str:
+    sentence = f"The export is the model of step {step}."
+    if step == max(history.looks) and history.config["train"]["keep_best"]:
+        sentence += " `diffusion-rl export --step best` writes the best checkpoint that was kept."
+    return sentence
+
+
+def _evaluation_alarms(history: History) -> list[str]:
+    measured = drifts(history.rows, [EVALUATION])
     if not measured:
         return []
     alarms = []

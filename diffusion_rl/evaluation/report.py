@@ -26,6 +26,7 @@ class _Section:
     last_row: Row | None
     summary: Summary
     pictures: list[Picture]
+    looks: list[Row]
     charts: list[Chart]
     has_drift_chart: bool
     evaluations: list[Row]
@@ -67,6 +68,7 @@ def _section(folder: RunFolder) -> _Section:
         last_row=history.rows[-1] if history.rows else None,
         summary=summarize_history(history),
         pictures=_pictures(folder.previews(), history.exported_step),
+        looks=history.chosen_looks(),
         charts=drift_charts + _metric_charts(history),
         has_drift_chart=bool(drift_charts),
         evaluations=evaluations,

@@ -31,7 +31,7 @@ WATCH = Measure(
     gain_stderr="watch/reward_gain_stderr",
     drift="watch/drift",
     variety="watch/variety",
-    drift_unit="how far the pictures moved; 0 is not at all",
+    drift_unit="0 is no change, and 1 as much as a new seed",
 )
 MEASURES = (EVALUATION, WATCH)
 """In the order in which one run's are preferred."""

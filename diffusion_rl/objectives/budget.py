@@ -16,10 +16,11 @@ _PROBES = 16
 _MOST_STEPS = 10
 # The controller aims at this share of the budget, so that ordinary updates stay inside it.
 _AIM = 0.9
-# The anchor's weight doubles or halves in one update when the drift misses the aim by this share or more.
-_FULL_RESPONSE = 0.2
-LEAST_WEIGHT = 0.01
-_GREATEST_WEIGHT = 1e4
+# The anchor's weight is a level times a response. Both follow the drift's excess over the aim, as a share of the aim.
+# The level finds the reward's scale over many updates, and the response acts at once, so the drift does not swing.
+_EXCESS_THAT_DOUBLES_THE_LEVEL = 0.4
+_EXCESS_THAT_DOUBLES_THE_RESPONSE = 0.05
+_LEAST_LEVEL, _GREATEST_LEVEL = 0.01, 1e4
 _SMALLEST_PULL = 0.25
 _LR_RECOVERY = 1.05
 
@@ -44,6 +45,7 @@ class DriftBudget:
     ) -> None:
         self.limit = limit
         self.anchor = anchor
+        self.level = _LEAST_LEVEL
         self.lr_factor = 1.0
         chosen = prompts.some(prompts.training, _PROBES // 2, "budget")
         steps = min(config.training_sample.steps, _MOST_STEPS)
@@ -75,12 +77,19 @@ class DriftBudget:
         return {"drift": drift, "anchor_weight": self.anchor.weight}
 
     def _steer_anchor(self, excess: float) -> None:
-        response = max(-1.0, min(excess / _FULL_RESPONSE, 1.0))
-        self.anchor.weight = max(LEAST_WEIGHT, min(self.anchor.weight * 2**response, _GREATEST_WEIGHT))
+        change = 2 ** _clip(excess / _EXCESS_THAT_DOUBLES_THE_LEVEL, -0.5, 0.5)
+        self.level = _clip(self.level * change, _LEAST_LEVEL, _GREATEST_LEVEL)
+        response = 2 ** _clip(excess / _EXCESS_THAT_DOUBLES_THE_RESPONSE, -10, 2)
+        self.anchor.weight = self.level * response
 
     def state_dict(self) -> dict[str, float]:
-        return {"anchor_weight": self.anchor.weight, "lr_factor": self.lr_factor}
+        return {"level": self.level, "anchor_weight": self.anchor.weight, "lr_factor": self.lr_factor}
 
     def load_state_dict(self, state: dict[str, float]) -> None:
+        self.level = state["level"]
         self.anchor.weight = state["anchor_weight"]
         self.lr_factor = state["lr_factor"]
+
+
+def _clip(value: float, least: float, most: float) -> float:
+    return max(least, min(value, most))

@@ -86,6 +86,13 @@ class StageRun:
 
         return WandbTracker(settings, self.config, console if settings.console else Tracker())
 
+    def _ranks_by_watch(self) -> bool:
+        """A resumed run goes on ranking as it did, while it still can, so that its best checkpoint is not lost."""
+        progress = self.state.progress
+        if self.watch and self.monitor and progress.best_score is not None:
+            return progress.best_by_watch
+        return self.config.ranks_by_watch
+
     def _hooks(self, whole_run: RunFolder) -> list[Hook]:
         config, model, timetable = self.config, self.prepared.model, self.timetable
         hooks: list[Hook] = []
@@ -94,10 +101,10 @@ class StageRun:
         if config.evaluate and config.evaluate.max_drift:
             hooks.append(DriftGuard(config.evaluate.max_drift, config.evaluate.stop_on_drift, timetable))
         if self.watch:
-            hooks.append(Watching(self.watch, config.ranks_by_watch, timetable))
+            hooks.append(Watching(self.watch, timetable))
         hooks.append(Validation(self.prepared.trainer, timetable, self.processes))
         if config.train.keep_best:
-            hooks.append(KeepBest("watch/reward" if config.ranks_by_watch else "eval/reward"))
+            hooks.append(KeepBest(self._ranks_by_watch()))
         if self.preview_inputs:
             hooks.append(Previews(config, model, self.preview_inputs, timetable, self.recorder, self.processes))
         hooks.append(Exports(config, model, self.state, timetable, self.recorder, self.processes))

@@ -11,7 +11,7 @@ from diffusion_rl.io.files import hash_texts
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.weights.trainable import network_parameters
 from diffusion_rl.objectives.anchor import Anchor
-from diffusion_rl.objectives.budget import LEAST_WEIGHT, DriftBudget
+from diffusion_rl.objectives.budget import DriftBudget
 from diffusion_rl.objectives.prompts import Prompts
 from diffusion_rl.rewards.base import fields_of
 from diffusion_rl.rewards.collection import Rewards
@@ -40,7 +40,7 @@ class RewardedTrainer(Trainer):
         self.rewards = Rewards(settings.rewards, model.device)
         self.rewards.check_prompts([*self.prompts.training, *self.prompts.evaluation])
         if settings.drift_budget:
-            self.anchor = Anchor(model, self.sampler, LEAST_WEIGHT)
+            self.anchor = Anchor(model, self.sampler, weight=0.0)
             self.budget = DriftBudget(settings.drift_budget, self.anchor, config, model, self.prompts, self.processes)
         elif settings.anchor_weight:
             self.anchor = Anchor(model, self.sampler, settings.anchor_weight)

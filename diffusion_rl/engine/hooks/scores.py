@@ -9,6 +9,7 @@ from diffusion_rl.engine.accumulation import accumulate
 from diffusion_rl.engine.hooks.base import Assessment, Hook
 from diffusion_rl.engine.state import Progress
 from diffusion_rl.engine.timetable import Timetable
+from diffusion_rl.io.measures import EVALUATION, WATCH
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.trainers.base import Trainer
 
@@ -30,10 +31,7 @@ class Evaluation(Hook):
 
 @dataclass
 class Watching(Hook):
-    """With `ranks`, a model that has collapsed for any prompt is never the best."""
-
     look: Callable[[int], dict[str, float]]
-    ranks: bool
     timetable: Timetable
 
     def assess(self, assessment: Assessment) -> None:
@@ -41,8 +39,6 @@ class Watching(Hook):
             return
         scores = self.look(assessment.progress.step)
         assessment.scores |= {f"watch/{name}": value for name, value in scores.items()}
-        if self.ranks and scores["collapsed_prompts"]:
-            assessment.may_be_best = False
 
 
 @dataclass
@@ -89,14 +85,25 @@ class Validation(Hook):
 class KeepBest(Hook):
     """The best model has the lowest validation loss, or else the highest held-out reward."""
 
-    reward_name: str
+    by_watch: bool
+    """Whether the watch gives that reward, and not the evaluation. A model with a collapsed prompt is then left out."""
 
     def assess(self, assessment: Assessment) -> None:
-        progress, scores = assessment.progress, assessment.scores
-        score = -scores["validation/loss"] if "validation/loss" in scores else scores.get(self.reward_name, math.nan)
+        progress = assessment.progress
+        score = self._score(assessment.scores)
         if not (assessment.may_be_best and math.isfinite(score)):
             return
-        if progress.best_score is None or score > progress.best_score:
+        is_comparable = progress.best_by_watch == self.by_watch
+        if progress.best_score is None or not is_comparable or score > progress.best_score:
             progress.best_step = progress.step
             progress.best_score = score
+            progress.best_by_watch = self.by_watch
             assessment.is_best = True
+
+    def _score(self, scores: dict[str, float]) -> float:
+        if "validation/loss" in scores:
+            return -scores["validation/loss"]
+        if not self.by_watch:
+            return scores.get(EVALUATION.reward, math.nan)
+        # The gain stays comparable when a resumed run watches other prompts or seeds.
+        return math.nan if scores.get("watch/collapsed_prompts") else scores.get(WATCH.gain, math.nan)

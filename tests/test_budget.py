@@ -1,0 +1,99 @@
+"""The drift budget."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from diffusion_rl import InputError
+from diffusion_rl.functional import pictures
+from diffusion_rl.functional.randomness import seeds
+from diffusion_rl.models.inputs import Inputs
+from diffusion_rl.models.loading import load_model
+from diffusion_rl.sampling.images import generate
+from tests.helpers import assert_same, build, column, distance, open_model, parse, train, weights
+
+TRAINERS = ["ddpo", "nft", "reward_backprop"]
+
+
+def noise(seed, *shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def test_drift_is_0_for_the_same_pictures_and_1_for_new_seeds():
+    by_prompt = 5 * noise(0, 4, 1, 3, 16, 16)
+    start, redrawn = (by_prompt + 0.1 * noise(seed, 4, 8, 3, 16, 16) for seed in (1, 2))
+    assert pictures.drift(start, start) == 0
+    assert pictures.drift(redrawn, start) == pytest.approx(1, abs=0.02)
+    assert pictures.drift(start + 0.1, start) == pytest.approx(0.5**0.5, abs=0.02)
+
+
+def test_drift_does_not_depend_on_the_size_or_the_contrast():
+    start, now = noise(0, 8, 3, 64, 64), noise(1, 8, 3, 64, 64).lerp(noise(0, 8, 3, 64, 64), 0.7)
+
+    def large(images):
+        return pictures.thumbnails(3 * images.repeat_interleave(4, 2).repeat_interleave(4, 3))[None]
+
+    assert pictures.drift(large(now), large(start)) == pytest.approx(pictures.drift(now[None], start[None]))
+
+
+@pytest.mark.parametrize("kind", TRAINERS)
+def test_a_learning_rate_that_is_far_too_high_stays_within_the_budget(make, kind):
+    raw = make(kind, "pixel", train={"lr": 0.3, "max_steps": 4})
+
+    def drawn(model, settings):
+        deterministic = settings.model_copy(update={"eta": 0.0})
+        return generate(model, deterministic, Inputs([""] * 16), seeds(range(16), "other"))[None]
+
+    def drift_on_other_seeds(run):
+        return pictures.drift(drawn(*open_model(run)), drawn(load_model(parse(raw)), parse(raw).sample))
+
+    held = train(raw, output_dir="held", trainer={"drift_budget": 0.1})
+    assert 0.05 < max(column(held, "drift")) <= 0.1
+    assert column(held, "lr")[-1] < 0.3
+    assert 0.02 < drift_on_other_seeds(held) < 0.13
+    assert drift_on_other_seeds(train(raw, trainer={"anchor_weight": 0})) > 0.3
+
+
+def test_the_anchors_weight_rises_near_the_budget_and_falls_far_inside_it(make):
+    budget = build(make("nft", "pixel", trainer={"drift_budget": 0.5})).trainer.budget
+
+    def weights_at(drift):
+        budget._drift = lambda: drift
+        return [budget.hold()["anchor_weight"] for _ in range(5)]
+
+    near, inside = weights_at(0.49), weights_at(0.2)
+    assert near == sorted(set(near))
+    assert inside[0] < near[0] and inside[-1] < inside[0]
+    assert budget.lr_factor == 1
+
+
+def test_the_anchor_holds_ddpo_outside_its_window_too(make):
+    window = {"size": 1, "earliest": 0, "latest": 0}
+    settings = {"anchor_weight": 3, "group_size": 2, "window": window, "samples_per_epoch": 32}
+    trainer = build(make("ddpo", "pixel", trainer=settings, train={"batch_size": 32})).trainer
+    anchored = [batch for batch in next(trainer.updates(0)).batches if hasattr(batch, "point")]
+    assert {position for batch in anchored for position in batch.point.positions} == {0, 1, 2}
+
+    batch = anchored[0]
+    batch.point.reference_x0.add_(2)
+    assert_close(trainer.loss(batch)["loss"], torch.full((len(batch.point.x),), 2 * 3 * 2.0**2))
+
+
+def test_batch_sizes_change_nothing(make):
+    settings = {"drift_budget": 0.01, "clip_range": 10}
+    raw = make("ddpo", "pixel", trainer=settings, train={"optimizer": "SGD", "lr": 0.3})
+    split = train(raw, output_dir="split", train={"micro_batch_size": 3}, sample={"batch_size": 5})
+    assert_same(weights(split), weights(train(raw)), 1e-5)
+    assert distance(weights(split), weights(split, "start")) > 1e-3
+
+
+def test_a_run_can_be_resumed_with_a_budget_that_it_did_not_have(make):
+    raw = make("ddpo", "pixel", train={"lr": 0.1})
+    train(raw)
+    run = train(raw, resume=True, trainer={"drift_budget": 0.05}, train={"max_steps": 5})
+    assert len(column(run, "drift")) == 2 and max(column(run, "drift")) <= 0.05
+
+
+def test_a_weight_beside_the_budget_is_refused(make):
+    with pytest.raises(InputError, match=r"anchor_weight.*drift_budget"):
+        parse(make("nft", trainer={"drift_budget": 0.5, "anchor_weight": 1}))

@@ -1,0 +1,147 @@
+"""The watch: its measures, its warnings, and the checkpoint that it keeps."""
+
+import json
+
+import pytest
+import torch
+
+import diffusion_rl
+from diffusion_rl import InputError
+from diffusion_rl.cli import main
+from diffusion_rl.config.root import merge
+from diffusion_rl.evaluation.report import summarize
+from diffusion_rl.evaluation.watch import Watch
+from diffusion_rl.functional import pictures
+from diffusion_rl.io.run_folder import RunFolder
+from diffusion_rl.run.results import latest_checkpoint
+from diffusion_rl.sampling import fixed
+from tests.helpers import assert_same, column, parse, train, weights
+
+HOSTILE = "a <b>dog</b>"
+
+
+def smooth_picture(source):
+    coarse = torch.rand(1, 3, 3, 3, generator=source)
+    return 0.2 + 0.4 * torch.nn.functional.interpolate(coarse, 16, mode="bilinear")[0]
+
+
+DAMAGE = {
+    "blank": lambda image, source: 0.5 + 0.1 * image,
+    "alike": lambda image, source: smooth_picture(torch.Generator().manual_seed(0)),
+    "noise": lambda image, source: image + 0.3 * torch.randn(image.shape, generator=source),
+}
+
+
+@pytest.fixture
+def staged(make, monkeypatch):
+    """A run whose watched pictures get brighter at each step, while those of one prompt are damaged from step 3."""
+
+    def prepare(damage):
+        now = {"step": 0}
+        look = Watch.__call__
+
+        def looking(watch, step):
+            now["step"] = step
+            return look(watch, step)
+
+        def drawn(model, settings, inputs, generators):
+            images = []
+            for prompt, source in zip(inputs.prompts, generators, strict=True):
+                image = smooth_picture(source)
+                if damage and prompt == HOSTILE and now["step"] >= 3:
+                    image = DAMAGE[damage](image, source)
+                images.append(image + 0.05 * now["step"])
+            return torch.stack(images)
+
+        monkeypatch.setattr(Watch, "__call__", looking)
+        monkeypatch.setattr(fixed, "generate", drawn)
+        prompts = ["a cat", "a cow", "a hen", HOSTILE]
+        return make("ddpo", data={"prompts": prompts}, watch={"every_steps": 1}, train={"max_steps": 4})
+
+    return prepare
+
+
+def exported_step(run):
+    return json.loads((run / "export/diffusion_rl.json").read_text())["step"]
+
+
+def test_the_measures_of_known_pictures():
+    noise = torch.randn(16, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+    ramp = torch.linspace(0, 1, 64).expand(1, 3, 64, 64)
+    assert pictures.grain(noise).tolist() == pytest.approx([1] * 16, abs=0.05)
+    assert pictures.grain(ramp) < 0.01
+    assert float(pictures.contrast(ramp)) == pytest.approx(12**-0.5, abs=0.01)
+    assert pictures.variety(0.25 * noise[None] + 3, noise[None]) == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize(("damage", "words"), [("blank", "blank"), ("alike", "variety"), ("noise", "noise")])
+def test_one_damaged_prompt_is_named_while_the_mean_looks_well(staged, caplog, damage, words):
+    run = train(staged(damage))
+    assert column(run, "watch/variety")[-1] > 0.8 and column(run, "watch/reward_gain")[-1] > 0.15
+    assert column(run, "watch/collapsed_prompts") == [0, 0, 0, 1, 1]
+    (warning,) = (record.getMessage() for record in caplog.records if record.levelname == "WARNING")
+    assert f'at step 3 the pictures of "{HOSTILE}"' in warning and words in warning
+
+    page = (run / "report.html").read_text()
+    assert page.count('class="collapsed"') == 1 and "a &lt;b&gt;dog&lt;/b&gt;" in page and HOSTILE not in page
+    assert exported_step(run) == 4 and "--step best" in summarize(RunFolder(run)).alarms[-1]
+
+
+def test_the_best_step_that_has_not_collapsed_is_kept_and_can_be_exported(staged, tmp_path):
+    raw = merge(staged("blank"), {"train": {"keep_checkpoints": 1}})
+    assert main(["export", str(train(raw)), "--output", "best/export", "--step", "best"]) == 0
+    assert exported_step(tmp_path / "best") == 2
+
+
+def test_export_best_needs_no_evaluation(staged):
+    assert exported_step(train(staged("blank"), train={"export_best": True})) == 2
+
+
+def test_a_config_that_exports_the_best_of_its_evaluations_still_does(staged):
+    evaluate = {"samples": 4, "metrics": [], "every_steps": 1}
+    run = train(staged("blank"), evaluate=evaluate, train={"export_best": True})
+    rewards = column(run, "eval/reward")
+    assert exported_step(run) == rewards.index(max(rewards))
+    assert latest_checkpoint(run).index["state"]["progress"]["best_score"] == max(rewards)
+
+
+def test_a_resumed_run_keeps_the_measure_that_ranked_it(staged):
+    raw = merge(staged(None), {"evaluate": {"samples": 4, "metrics": [], "every_steps": 1}})
+    train(raw, watch=False, train={"max_steps": 2})
+    run = train(raw, resume=True)
+    assert latest_checkpoint(run).index["state"]["progress"]["best_score"] == max(column(run, "eval/reward"))
+
+
+def test_a_healthy_run_raises_no_alarm(staged, caplog):
+    run = train(staged(None))
+    assert column(run, "watch/reward_gain") == pytest.approx([0, 0.05, 0.1, 0.15, 0.2], abs=1e-6)
+    assert not summarize(RunFolder(run)).alarms
+    assert "WARNING" not in caplog.text
+
+
+def test_a_watched_reward_that_falls_as_the_trained_one_rises_is_named(staged, caplog):
+    def darkness(images, prompts):
+        return -images.square().mean((1, 2, 3))
+
+    def glare(images, prompts):
+        return images.amax((1, 2, 3))
+
+    run = diffusion_rl.train(merge(staged(None), {"watch": {"rewards": [darkness, glare]}})).parent
+    assert column(run, "watch/reward/glare_gain")[-1] == pytest.approx(0.2)
+    assert 0 < column(run, "watch/reward/darkness_gain_stderr")[-1] < -column(run, "watch/reward/darkness_gain")[-1]
+    (warning,) = (record.getMessage() for record in caplog.records if record.levelname == "WARNING")
+    assert "darkness has fallen" in warning
+
+
+@pytest.mark.parametrize("kind", ["ddpo", "nft", "reward_backprop"])
+def test_the_watch_is_on_by_default_and_changes_no_weight(make, kind):
+    raw = make(kind, "pixel")
+    watched = train(raw, output_dir="watched", watch=None)
+    assert_same(weights(watched), weights(train(raw)))
+    assert list(RunFolder(watched).read_looks()) == [0, 3]
+    assert column(watched, "watch/drift")[-1] > 0
+
+
+def test_a_trainer_with_no_rewards_refuses_the_watchs_keys(make):
+    with pytest.raises(InputError, match=r"watch\.seeds.*no rewards"):
+        parse(make("sft", watch={"seeds": 4}))
