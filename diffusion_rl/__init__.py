@@ -1,4 +1,4 @@
-"""Fine-tune diffusion models: supervised, by textual inversion, and by reinforcement learning."""
+"""Fine-tune diffusion models from rewards, preferences or pictures."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

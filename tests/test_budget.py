@@ -58,13 +58,28 @@ def test_the_anchors_weight_rises_near_the_budget_and_falls_far_inside_it(make):
     budget = build(make("nft", "pixel", trainer={"drift_budget": 0.5})).trainer.budget
 
     def weights_at(drift):
-        budget._drift = lambda: drift
+        budget.measure = lambda: drift
         return [budget.hold()["anchor_weight"] for _ in range(5)]
 
     near, inside = weights_at(0.49), weights_at(0.2)
     assert near == sorted(set(near))
     assert inside[0] < near[0] and inside[-1] < inside[0]
     assert budget.lr_factor == 1
+
+
+def test_long_updates_lower_the_learning_rate_though_the_budget_is_not_reached(make):
+    raw = make("ddpo", "pixel", trainer={"drift_budget": 0.5}, train={"max_steps": 2})
+    long, short = (train(raw, output_dir=str(lr), train={"lr": lr}) for lr in (0.03, 1e-5))
+    assert max(column(long, "drift")) < 0.45
+    assert column(long, "lr")[1] < 0.03
+    assert column(short, "lr") == [1e-5, 1e-5]
+
+
+def test_rounding_in_half_precision_does_not_lower_the_learning_rate(make):
+    settings = {"max_steps": 3, "lr": 1e-6, "precision": "bf16"}
+    run = train(make("ddpo", trainer={"drift_budget": 0.1}, train=settings))
+    assert min(column(run, "drift")) > 0.05 * 0.1
+    assert column(run, "lr") == [1e-6] * 3
 
 
 def test_the_anchor_holds_ddpo_outside_its_window_too(make):

@@ -216,3 +216,9 @@ def test_the_reward_rises_with_ddim_and_a_lora(make):
     settings = {"max_steps": 10, "batch_size": 64, "micro_batch_size": 256, "lr": 0.03}
     run = train(raw, trainer={"samples_per_epoch": 64}, train=settings, evaluate={"samples": 32, "metrics": []})
     assert column(run, "eval/reward_gain")[-1] > 3 * column(run, "eval/reward_gain_stderr")[-1] > 0
+
+
+@pytest.mark.parametrize(("family", "same"), [("sd3", "cps"), ("pixel", "sde")])
+def test_the_automatic_flow_step_suits_the_model(make, family, same):
+    schedules = [build(make("ddpo", family, trainer={"flow_step": x})).trainer.sampler.schedule for x in ("auto", same)]
+    assert type(schedules[0]) is type(schedules[1])

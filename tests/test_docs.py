@@ -77,3 +77,10 @@ def test_the_examples_of_extending_run(make, monkeypatch):
     assert column("run", "loss")[-1] < column("run", "loss")[0] / 2
     with pytest.raises(InputError, match='did you mean "prompt"'):
         train(erasing, output_dir="typo", trainer={"promt": "x"})
+
+
+def test_the_example_of_python_runs(built):
+    (code,) = blocks(ROOT / "docs/python.md", "python")
+    names = {}
+    exec(code.replace("google/ddpm-cifar10-32", built("pixel")), names)
+    assert (names["export"] / "model_index.json").exists() and len(column("runs/bright", "reward/brightness")) == 4

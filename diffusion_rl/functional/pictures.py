@@ -30,6 +30,12 @@ def drift(pictures: Tensor, start: Tensor) -> float:
     return float(((pictures - start).square().mean() / (2 * seed_variance(start).mean())).sqrt())
 
 
+def stride(pictures: Tensor, previous: Tensor, start: Tensor) -> float:
+    """The median picture's change from `previous`, in the unit of `drift`. A few that flip over do not sway it."""
+    changes = (pictures - previous).square().flatten(2).mean(2)
+    return float((changes.median() / (2 * seed_variance(start).mean())).sqrt())
+
+
 def variety(pictures: Tensor, start: Tensor) -> float:
     """The pixels' standard deviation over the seeds of a prompt, as a share of the start's."""
     return float((seed_variance(pictures).mean() / seed_variance(start).mean()).sqrt())

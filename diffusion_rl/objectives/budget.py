@@ -1,6 +1,7 @@
 """Holding the model within a drift budget."""
 
 import math
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -22,14 +23,18 @@ _EXCESS_THAT_DOUBLES_THE_LEVEL = 0.4
 _EXCESS_THAT_DOUBLES_THE_RESPONSE = 0.05
 _LEAST_LEVEL, _GREATEST_LEVEL = 0.01, 1e4
 _SMALLEST_PULL = 0.25
-_LR_RECOVERY = 1.05
+# One update may move the median picture by this share of the budget.
+_STRIDE = 0.05
+_FASTEST_LR_FALL, _FASTEST_LR_RISE = 0.5, 1.05
+# So little noise in the sampler changes nothing but how the network rounds.
+_FAINT_ETA = 1e-3
 
 
 class DriftBudget:
     """Measures the drift after each update, on fixed seeds, and steers the anchor's weight by it.
 
     An anchor takes several updates to act, and cannot make an update shorter. So a model that has passed the budget
-    is also pulled straight back towards its start, and the learning rate falls by the same factor.
+    is also pulled straight back towards its start, and the learning rate falls where updates are too long.
 
     Make it while the model has its starting weights.
     """
@@ -51,30 +56,40 @@ class DriftBudget:
         steps = min(config.training_sample.steps, _MOST_STEPS)
         settings = config.evaluation_sample.model_copy(update={"steps": steps, "eta": 0.0})
         self.probes = FixedSeeds(model, settings, chosen, _PROBES // len(chosen), (config.seed, "budget"), processes)
-        self.start = self._draw()
+        self.start = self.latest = _draw(self.probes)
 
-    def _draw(self) -> Tensor:
-        return self.probes.by_prompt([pictures.thumbnails(images) for images, _ in self.probes.own_batches()])
+        # In half precision any update moves the pictures a little, however short it is. That is allowed for.
+        jittered = _draw(replace(self.probes, settings=settings.model_copy(update={"eta": _FAINT_ETA})))
+        self.longest_stride = _STRIDE * limit + 2 * pictures.stride(jittered, self.start, self.start)
 
-    def _drift(self) -> float:
-        drift = pictures.drift(self._draw(), self.start)
-        return math.inf if math.isnan(drift) else drift
+    def measure(self) -> float:
+        """Draw from the present weights, and return their drift."""
+        self.latest = _draw(self.probes)
+        return pictures.drift(self.latest, self.start)
 
     def hold(self) -> dict[str, float]:
         """Call in every process after each update. Returns what to log."""
         aim = _AIM * self.limit
-        drift = self._drift()
+        previous = self.latest
+        drift = self.measure()
         self._steer_anchor(drift / aim - 1)
-        if drift < aim:
-            self.lr_factor = min(1.0, self.lr_factor * _LR_RECOVERY)
+        lr_change = self._lr_change(pictures.stride(self.latest, previous, self.start), may_rise=drift < aim)
+
         kept = 1.0
         while drift > self.limit and kept > 1e-6:  # below which the drift is rounding alone
             share = max(aim / drift, _SMALLEST_PULL)
             self.anchor.reference.attract(share)
             kept *= share
-            drift = self._drift()
-        self.lr_factor *= kept
+            drift = self.measure()
+        if kept < 1:
+            lr_change = min(lr_change, kept)
+        self.lr_factor = min(1.0, self.lr_factor * lr_change)
         return {"drift": drift, "anchor_weight": self.anchor.weight}
+
+    def _lr_change(self, stride: float, may_rise: bool) -> float:
+        """Long updates fill the budget with their noise, and leave none of it for the reward."""
+        room = self.longest_stride / stride if stride else math.inf
+        return _clip(room, _FASTEST_LR_FALL, _FASTEST_LR_RISE if may_rise else 1.0)
 
     def _steer_anchor(self, excess: float) -> None:
         change = 2 ** _clip(excess / _EXCESS_THAT_DOUBLES_THE_LEVEL, -0.5, 0.5)
@@ -89,6 +104,12 @@ class DriftBudget:
         self.level = state["level"]
         self.anchor.weight = state["anchor_weight"]
         self.lr_factor = state["lr_factor"]
+
+
+def _draw(probes: FixedSeeds) -> Tensor:
+    """A pixel that is not a number counts as far from any picture."""
+    thumbnails = probes.by_prompt([pictures.thumbnails(images) for images, _ in probes.own_batches()])
+    return thumbnails.nan_to_num(1e3)
 
 
 def _clip(value: float, least: float, most: float) -> float:

@@ -49,8 +49,7 @@ class DDPOTrainer(PolicyTrainer):
     def prepare(self) -> None:
         super().prepare()
         settings, config = self.settings, self.config
-        if settings.flow_step == "cps":
-            self.sampler = Sampler(_with_cps(self.model.schedule), config.training_sample)
+        self.sampler = Sampler(_with_flow_step(self.model.schedule, settings.flow_step), config.training_sample)
         self.window_sampler = WindowSampler(self.model, self.sampler, config.training_sample, settings, config.seed)
         self.reference = WeightCopy(trained_weights(self.model), offload=settings.kl_weight == 0)
 
@@ -123,7 +122,9 @@ class DDPOTrainer(PolicyTrainer):
         return terms
 
 
-def _with_cps(schedule: Schedule) -> Schedule:
-    if not isinstance(schedule, FlowSchedule):
+def _with_flow_step(schedule: Schedule, flow_step: str) -> Schedule:
+    if isinstance(schedule, FlowSchedule) and flow_step != "sde":
+        return CoefficientPreservingFlow(schedule.train_timesteps, schedule.shift)
+    if flow_step == "cps":
         raise InputError("trainer.flow_step has no effect, because the model is not a flow")
-    return CoefficientPreservingFlow(schedule.train_timesteps, schedule.shift)
+    return schedule

@@ -69,5 +69,8 @@ class RewardedTrainer(Trainer):
         return {"budget": self.budget.state_dict()} if self.budget else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.budget and "budget" in state:  # a run may be resumed with a budget that it did not have
+        if not self.budget:
+            return
+        self.budget.measure()  # the next update's length is measured from the restored weights' pictures
+        if "budget" in state:  # a run may be resumed with a budget that it did not have
             self.budget.load_state_dict(state["budget"])

@@ -35,8 +35,8 @@ class DDPOConfig(PolicySettings):
     kl_weight: NonNegative = key(
         0.0, "Weight of the KL divergence from the model that the stage started with.", resumable=True
     )
-    flow_step: Literal["sde", "cps"] = key(
-        "sde", "A flow model's stochastic step: Flow-GRPO's, or CPS, which leaves no extra noise with few steps."
+    flow_step: Literal["sde", "cps", "auto"] = key(
+        "sde", "How a flow's steps get their noise. `auto` is `cps` on a flow, and suits other models too."
     )
     normalize_ratio: bool = key(
         False, "Give steps of every noise level the same say, and ratios of the same spread (GRPO-Guard)."

@@ -93,10 +93,14 @@ class KeepBest(Hook):
         score = self._score(assessment.scores)
         if not (assessment.may_be_best and math.isfinite(score)):
             return
-        is_comparable = progress.best_by_watch == self.by_watch
-        if progress.best_score is None or not is_comparable or score > progress.best_score:
+        record = -math.inf
+        if progress.best_score is not None and progress.best_by_watch == self.by_watch:
+            record = progress.best_score
+        # The watch draws few images. Where they cannot tell two steps apart, the one that trained longer wins.
+        doubt = assessment.scores[WATCH.gain_stderr] if self.by_watch else 0.0
+        if score + doubt > record:
             progress.best_step = progress.step
-            progress.best_score = score
+            progress.best_score = max(score, record)
             progress.best_by_watch = self.by_watch
             assessment.is_best = True
 
