@@ -100,7 +100,7 @@ def three_stages(make, built, _trained_once, tmp_path_factory):
             "b": make("textual_inversion", train={"max_steps": 2}),
             "c": make("ddpo", data={"prompts": ["a <x>"]}, train=every_step, evaluate=scored, **lora),
         }
-        own = ("unet", "data", "trainer", "train", "evaluate")
+        own = ("unet", "data", "trainer", "train", "evaluate", "watch")
         raw = {
             "output_dir": str(tmp_path_factory.mktemp("three-stages")),
             "model": {"pretrained": built("sd")},

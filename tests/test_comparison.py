@@ -32,7 +32,7 @@ def drift_charts(content):
 def test_one_run_is_told_by_its_evaluation_and_else_by_its_watch():
     watched = page(write_run("watched", WATCHED, exported_step=4).path)
     assert "1.0000 before, 1.2500 after step 4 (gain +0.2500, standard error 0.0250)" in watched
-    assert "at step 4: 0.2 (0 is none), with 90%" in watched and "at step 8 only 30%" in watched
+    assert "at step 4: 0.20 (a new seed is 1), with 90%" in watched and "at step 8 only 30%" in watched
     assert drift_charts(watched) == [("watch", [3])] and not Path("watched/report.html").exists()
     both = page(write_run("both", WATCHED + EVALUATED, exported_step=4).path)
     assert "gain +0.3750" in both and "KID 14.5" in both and drift_charts(both) == [("KID", [2])]

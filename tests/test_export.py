@@ -62,7 +62,8 @@ def test_the_default_is_the_runs_own_export_and_any_kept_step_can_be_chosen(thre
 
 
 def test_a_scaled_new_lora_is_the_stock_pipelines_at_that_strength(three_stages, built):
-    scaled = export(three_stages / "a", "scaled", "--scale", 0.25)
+    Path("base").symlink_to(built("sd"))  # an export records no path outside the working and the home folder
+    scaled = export(three_stages / "a", "scaled", "--scale", 0.25, "--set", "model.pretrained=base")
     model, settings = open_model(scaled)
     stock = load_export(built("sd"), three_stages / "a/export")
     assert (stock_image(stock, steps=2) - our_image(model, settings)).abs().max() > 0.01

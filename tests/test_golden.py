@@ -40,7 +40,8 @@ def assert_golden(case, logged):
         assert_same(weights("run", path.stem), expected, tolerance=moved / 1000)
     for prefix in logged:
         expected = read_log(recorded / "metrics.jsonl", prefix)
-        assert read_log(Path("run/metrics.jsonl"), prefix) == [pytest.approx(row, 1e-3, 2e-5) for row in expected]
+        for row, released in zip(read_log(Path("run/metrics.jsonl"), prefix), expected, strict=True):
+            assert {name: row[name] for name in released} == pytest.approx(released, 1e-3, 2e-5)  # more may be logged
 
 
 @each_case

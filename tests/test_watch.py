@@ -127,10 +127,11 @@ def test_a_watched_reward_that_falls_as_the_trained_one_rises_is_named(staged, c
         return images.amax((1, 2, 3))
 
     run = diffusion_rl.train(merge(staged(None), {"watch": {"rewards": [darkness, glare]}})).parent
-    assert column(run, "watch/reward/glare_gain")[-1] == pytest.approx(0.2)
-    assert 0 < column(run, "watch/reward/darkness_gain_stderr")[-1] < -column(run, "watch/reward/darkness_gain")[-1]
+    assert column(run, "watch/reward_gain/glare")[-1] == pytest.approx(0.2)
+    assert 0 < column(run, "watch/reward_gain_stderr/darkness")[-1] < -column(run, "watch/reward_gain/darkness")[-1]
     (warning,) = (record.getMessage() for record in caplog.records if record.levelname == "WARNING")
     assert "darkness has fallen" in warning
+    assert "glare: gain +0.2000" in (run / "report.html").read_text()
 
 
 @pytest.mark.parametrize("kind", ["ddpo", "nft", "reward_backprop"])

@@ -11,7 +11,7 @@ from diffusion_rl.config.stage import Sections, Stage
 from diffusion_rl.redaction import redact_config
 
 _RUN_KEYS = ("output_dir", "load")
-_RESERVED_NAMES = {"", "export", "checkpoints", "samples", "snapshots", "tensorboard", "wandb"}
+_RESERVED_NAMES = {"", "export", "checkpoints", "samples", "snapshots", "wandb"}
 
 
 class Config(Sections):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from diffusion_rl.config.parsing import read_json
 from diffusion_rl.evaluation.charts import Point
-from diffusion_rl.io.measures import EVALUATION, Measure, Row, columns, drifts, gains
+from diffusion_rl.io.measures import EVALUATION, WATCH, Measure, Row, columns, drifts, gains
 from diffusion_rl.io.run_folder import RunFolder
 from diffusion_rl.models.export import MANIFEST
 
@@ -49,7 +49,7 @@ class Summary(NamedTuple):
 
 
 def summarize_history(history: History) -> Summary:
-    return Summary(_facts(history), _watch_alarms(history) + _evaluation_alarms(history))
+    return Summary(_facts(history), _watch_alarms(history) + _overall_alarms(history))
 
 
 def _facts(history: History) -> list[str]:
@@ -62,6 +62,7 @@ def _facts(history: History) -> list[str]:
             f"Reward on held-out seeds: {reward - gain:.4f} before, {reward:.4f} after step {step} "
             f"(gain {gain:+.4f}, standard error {stderr:.4f})."
         )
+    facts += _watched_rewards(rows)
     measured_drifts = drifts(rows)
     if measured_drifts:
         step, drift, variety, measure = measured_drifts[-1]
@@ -78,6 +79,16 @@ def _facts(history: History) -> list[str]:
             _, first = found[0]
             step, last = found[-1]
             facts.append(f"{label}: {first:.4g} at first, {last:.4g} at step {step}.")
+    return facts
+
+
+def _watched_rewards(rows: list[Row]) -> list[str]:
+    latest = next((row for row in reversed(rows) if WATCH.gain in row), {})
+    names = [key.removeprefix(f"{WATCH.gain}/") for key in latest if key.startswith(f"{WATCH.gain}/")]
+    facts = []
+    for name in names:
+        for gain, stderr in columns([latest], f"{WATCH.gain}/{name}", f"{WATCH.gain_stderr}/{name}"):
+            facts.append(f"Watched reward {name}: gain {gain:+.4f}, standard error {stderr:.4f}.")
     return facts
 
 
@@ -99,8 +110,8 @@ def _about_the_export(history: History, step: int) -> str:
     return sentence
 
 
-def _evaluation_alarms(history: History) -> list[str]:
-    measured = drifts(history.rows, [EVALUATION])
+def _overall_alarms(history: History) -> list[str]:
+    measured = drifts(history.rows)
     if not measured:
         return []
     alarms = []
@@ -110,7 +121,8 @@ def _evaluation_alarms(history: History) -> list[str]:
             f"The images are collapsing: at step {last.step} only {last.variety:.0%} of the "
             "starting model's diversity is left."
         )
-    limit = history.drift_limit(last.measure)
+    # A budget is held on seeds of its own, so the watch's may pass it a little.
+    limit = history.drift_limit(EVALUATION) if last.measure == EVALUATION else None
     over_limit = [found for found in measured if limit and found.drift > limit]
     if over_limit:
         alarm = f"The drift passed its limit of {limit:g} at step {over_limit[0].step}."

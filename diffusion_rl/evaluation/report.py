@@ -1,6 +1,7 @@
 """Writing report.html. It is one page, with no script and no network, made from the run folder alone."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from diffusion_rl.io.run_folder import RunFolder
 _HELD_OUT_METRICS = [name for measure in MEASURES for name in (measure.drift, measure.variety, measure.reward)]
 _LEADING_METRICS = (*_HELD_OUT_METRICS, "reward/mean", "validation/loss", "loss")
 _COUNTERS = ("step", "seconds", "epoch")
-_UNCHARTED_ENDINGS = ("std", "stderr", "gain")
+_UNCHARTED = re.compile(r"(std|stderr|gain)$|_(stderr|gain)/")
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ def _metric_charts(history: History) -> list[Chart]:
     charts = []
     drawn = []
     for name in dict.fromkeys([*_LEADING_METRICS, *_metric_names(history.rows)]):
-        if name in _COUNTERS or name.endswith(_UNCHARTED_ENDINGS):
+        if name in _COUNTERS or _UNCHARTED.search(name):
             continue
         points = history.points("step", name)
         if not points or points in drawn:

@@ -120,7 +120,7 @@ class Watch:
         for column, name in enumerate(self.watched.names):
             own = Gain.of(look.watched[..., column], start.watched[..., column])
             scores[f"reward/{name}"] = float(look.watched[..., column].mean())
-            scores |= {f"reward/{name}_gain": own.mean, f"reward/{name}_gain_stderr": own.stderr}
+            scores |= {f"reward_gain/{name}": own.mean, f"reward_gain_stderr/{name}": own.stderr}
             if gain.is_clear and own.is_clear and gain.mean > 0 > own.mean:
                 warnings[f"reward {name}"] = (
                     f"the trained reward has risen by {gain.mean:.3g} while {name} has fallen by {-own.mean:.3g} "
