@@ -94,7 +94,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=["sd", "sd3"], default=["sd", "sd3"])
     parser.add_argument("--rewards", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--factors", nargs="+", type=float, default=[1 / 3, 1, 3, 10], help="of the learning rate")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
     logging.getLogger("diffusion_rl").addHandler(logging.NullHandler())
     keep_freed_memory()

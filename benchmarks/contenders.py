@@ -41,6 +41,7 @@ def our_config(judge, folder, seed, changes):
         "sample": {"previews": 0},
         "train": {"precision": "fp32"},
         "evaluate": None,
+        "watch": False,
     }
     return merge(merge(as_json(diffusion_rl.load_config("ddpo_fast_small")), task), changes)
 

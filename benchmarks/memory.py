@@ -46,6 +46,7 @@ def ddpo(model, samples, **train):
         "data": {"type": "prompts", "source": "simple_animals"},
         "trainer": {"type": "ddpo", "rewards": [{"type": "jpeg_compressibility"}], "samples_per_epoch": samples},
         "train": train,
+        "watch": False,
     }
 
 

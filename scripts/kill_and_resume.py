@@ -33,6 +33,7 @@ STAGES = [
         "unet": {"lora": {}},
         "data": {"type": "prompts", "prompts": ["a <x>"]},
         "trainer": {"type": "ddpo", "rewards": [{"type": "jpeg_compressibility"}], "samples_per_epoch": 8},
+        "watch": {"seeds": 2, "every_steps": 2},
     },
 ]
 

@@ -64,6 +64,7 @@ def train(folder, head, *more):
         "train.batch_size": 1,
         "sample.steps": 2,
         "sample.previews": 0,
+        "watch": "false",
     }
     changes = [f"--set={key}={value}" for key, value in settings.items()]
     subprocess.run(

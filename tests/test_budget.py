@@ -38,7 +38,7 @@ def test_drift_does_not_depend_on_the_size_or_the_contrast():
 
 @pytest.mark.parametrize("kind", TRAINERS)
 def test_a_learning_rate_that_is_far_too_high_stays_within_the_budget(make, kind):
-    raw = make(kind, "pixel", train={"lr": 0.3, "max_steps": 4})
+    raw = make(kind, "pixel", train={"max_steps": 4})
 
     def drawn(model, settings):
         deterministic = settings.model_copy(update={"eta": 0.0})
@@ -47,39 +47,37 @@ def test_a_learning_rate_that_is_far_too_high_stays_within_the_budget(make, kind
     def drift_on_other_seeds(run):
         return pictures.drift(drawn(*open_model(run)), drawn(load_model(parse(raw)), parse(raw).sample))
 
-    held = train(raw, output_dir="held", trainer={"drift_budget": 0.1})
+    held = train(raw, output_dir="held", trainer={"drift_budget": 0.1}, train={"lr": 10})
     assert 0.05 < max(column(held, "drift")) <= 0.1
-    assert column(held, "lr")[-1] < 0.3
+    assert column(held, "lr")[1] < column(held, "lr")[0] / 2
     assert 0.02 < drift_on_other_seeds(held) < 0.13
-    assert drift_on_other_seeds(train(raw, trainer={"anchor_weight": 0})) > 0.3
+    assert drift_on_other_seeds(train(raw, trainer={"anchor_weight": 0}, train={"lr": 10 / 32})) > 0.3
 
 
 def test_the_anchors_weight_rises_near_the_budget_and_falls_far_inside_it(make):
     budget = build(make("nft", "pixel", trainer={"drift_budget": 0.5})).trainer.budget
 
     def weights_at(drift):
-        budget.measure = lambda: drift
+        budget._measure = lambda: drift
         return [budget.hold()["anchor_weight"] for _ in range(5)]
 
     near, inside = weights_at(0.49), weights_at(0.2)
     assert near == sorted(set(near))
     assert inside[0] < near[0] and inside[-1] < inside[0]
-    assert budget.lr_factor == 1
 
 
-def test_long_updates_lower_the_learning_rate_though_the_budget_is_not_reached(make):
-    raw = make("ddpo", "pixel", trainer={"drift_budget": 0.5}, train={"max_steps": 2})
-    long, short = (train(raw, output_dir=str(lr), train={"lr": lr}) for lr in (0.03, 1e-5))
-    assert max(column(long, "drift")) < 0.45
-    assert column(long, "lr")[1] < 0.03
-    assert column(short, "lr") == [1e-5, 1e-5]
+def test_the_learning_rate_doubles_up_to_its_setting_unless_updates_get_too_long(make):
+    raw = make("ddpo", "pixel", trainer={"drift_budget": 0.5}, train={"max_steps": 7})
+    long, short = (train(raw, output_dir=str(lr), train={"lr": lr}) for lr in (0.3, 32e-6))
+    assert column(short, "lr") == pytest.approx([1e-6, 2e-6, 4e-6, 8e-6, 16e-6, 32e-6, 32e-6])
+    assert max(column(long, "drift")) < 0.45 and max(column(long, "lr")) < 0.1
 
 
 def test_rounding_in_half_precision_does_not_lower_the_learning_rate(make):
-    settings = {"max_steps": 3, "lr": 1e-6, "precision": "bf16"}
+    settings = {"max_steps": 3, "lr": 32e-6, "precision": "bf16"}
     run = train(make("ddpo", trainer={"drift_budget": 0.1}, train=settings))
     assert min(column(run, "drift")) > 0.05 * 0.1
-    assert column(run, "lr") == [1e-6] * 3
+    assert column(run, "lr") == sorted(set(column(run, "lr")))
 
 
 def test_the_anchor_holds_ddpo_outside_its_window_too(make):
@@ -102,11 +100,24 @@ def test_batch_sizes_change_nothing(make):
     assert distance(weights(split), weights(split, "start")) > 1e-3
 
 
-def test_a_run_can_be_resumed_with_a_budget_that_it_did_not_have(make):
-    raw = make("ddpo", "pixel", train={"lr": 0.1})
+def test_a_resumed_run_may_raise_its_budget_but_not_lower_it(make):
+    raw = make("ddpo", "pixel", trainer={"drift_budget": 0.02}, train={"lr": 0.3})
     train(raw)
-    run = train(raw, resume=True, trainer={"drift_budget": 0.05}, train={"max_steps": 5})
-    assert len(column(run, "drift")) == 2 and max(column(run, "drift")) <= 0.05
+    with pytest.raises(InputError, match="not add or lower"):
+        train(raw, resume=True, trainer={"drift_budget": 0.01})
+    run = train(raw, resume=True, trainer={"drift_budget": 1}, train={"max_steps": 20})
+    assert max(column(run, "drift")[:3]) <= 0.02 < max(column(run, "drift"))
+
+
+def test_a_budget_that_rounding_fills_is_warned_of(make, caplog):
+    train(make("ddpo", trainer={"drift_budget": 1e-4}, train={"precision": "bf16"}))
+    assert "rounding in half precision fills it" in caplog.text
+
+
+def test_the_evaluations_sampler_changes_no_weight(make):
+    raw = make("ddpo", trainer={"drift_budget": 0.05}, train={"lr": 0.3})
+    evaluated = train(raw, output_dir="scored", evaluate={"samples": 2, "metrics": [], "sample": {"guidance_scale": 2}})
+    assert_same(weights(evaluated), weights(train(raw)))
 
 
 def test_a_weight_beside_the_budget_is_refused(make):

@@ -9,13 +9,14 @@ import diffusion_rl
 from diffusion_rl import InputError
 from diffusion_rl.cli import main
 from diffusion_rl.config.root import merge
+from diffusion_rl.engine.checkpoints import Checkpoints
 from diffusion_rl.evaluation.report import summarize
 from diffusion_rl.evaluation.watch import Watch
 from diffusion_rl.functional import pictures
 from diffusion_rl.io.run_folder import RunFolder
 from diffusion_rl.run.results import latest_checkpoint
 from diffusion_rl.sampling import fixed
-from tests.helpers import assert_same, column, parse, train, weights
+from tests.helpers import assert_same, build, column, parse, train, weights
 
 HOSTILE = "a <b>dog</b>"
 
@@ -146,3 +147,23 @@ def test_the_watch_is_on_by_default_and_changes_no_weight(make, kind):
 def test_a_trainer_with_no_rewards_refuses_the_watchs_keys(make):
     with pytest.raises(InputError, match=r"watch\.seeds.*no rewards"):
         parse(make("sft", watch={"seeds": 4}))
+
+
+@pytest.mark.parametrize(("keep", "expected"), [(2, [4, 8]), ("all", [2, 4, 6, 8])])
+def test_the_best_checkpoints_do_not_push_out_the_scheduled_ones(staged, keep, expected):
+    settings = {"max_steps": 8, "save_every_steps": expected[0], "keep_checkpoints": keep}
+    assert Checkpoints(train(staged(None), train=settings) / "checkpoints").steps() == expected
+
+
+def test_the_watch_asks_the_reward_a_tenth_as_often_as_training_does(make):
+    raw = make("ddpo", "pixel", sample={"steps": 50}, watch={"seeds": 4, "steps": 2})
+    trainer = build(raw).trainer
+    assert Watch(trainer.config, trainer.config.watch, trainer, RunFolder("run")).interval() == 10
+
+
+def test_watched_rewards_need_their_own_names_and_no_secret_to_evaluate(make):
+    secret = {"type": "tests.plugins:talkative", "options": {"api_key": "s3cr3t-value"}}
+    with pytest.raises(InputError, match="own name"):
+        parse(make("ddpo", watch={"rewards": [secret, secret]}))
+    run = train(make("ddpo", "pixel", watch={"rewards": [secret]}, trainer={"drift_budget": 1}))
+    assert main(["evaluate", "--run", str(run), "--metrics", "brightness", "--samples", "2"]) == 0

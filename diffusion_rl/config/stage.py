@@ -87,12 +87,15 @@ class Sections(Section):
     @property
     def ranks_by_watch(self) -> bool:
         """Whether the watch chooses the best checkpoint. A run that exports the best of its evaluations does not."""
-        if not (self.watch and self.trainer_settings.rolls_out):
+        if not self.watch:
             return False
         if self.evaluate is None:
             return True
-        has_budget = getattr(self.trainer, "drift_budget", None) is not None
-        return not self.evaluate.max_drift and (has_budget or not self.train.export_best)
+        return not self.evaluate.max_drift and (self.drift_budget is not None or not self.train.export_best)
+
+    @property
+    def drift_budget(self) -> float | None:
+        return getattr(self.trainer, "drift_budget", None)
 
     @property
     def has_validation(self) -> bool:

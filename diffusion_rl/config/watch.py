@@ -21,7 +21,9 @@ class WatchConfig(Section):
     rewards: list[RewardConfig] = key([], "Rewards that are watched and not trained.")
 
     @model_validator(mode="after")
-    def _rewards_have_no_weights(self) -> Self:
+    def _rewards_stand_alone(self) -> Self:
         for reward in self.rewards:
             reward.refuse("weight", because="watched rewards are not summed")
+        if len({reward.label for reward in self.rewards}) < len(self.rewards):
+            raise ValueError("each watched reward needs its own name")
         return self

@@ -10,7 +10,7 @@ import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -165,14 +165,21 @@ class Checkpoints:
             index["files"][f"../{START}"] = self._start_digest
             (partial / INDEX).write_text(json.dumps({**index, "sha256": _digest(index)}))
 
-    def rotate(self, keep: int) -> None:
-        """Remove all but the `keep` latest, and whichever those name as the best."""
-        kept = set(self.steps()[-keep:])
+    def rotate(self, keep: int | Literal["all"]) -> None:
+        """Remove all but the `keep` latest, and whichever those name as the best. Extra ones do not count."""
+        steps = self.steps()
+        regular = [step for step in steps if not self._is_extra(step)]
+        kept = set(regular if keep == "all" else regular[-keep:]) | set(steps[-1:])
         for step in list(kept):
             with suppress(InputError):
                 kept.add(_read_index(self.path(step))["best_step"])
-        for step in set(self.steps()) - kept:
+        for step in set(steps) - kept:
             self.ledger.remove(self.path(step))
+
+    def _is_extra(self, step: int) -> bool:
+        with suppress(InputError):
+            return _read_index(self.path(step)).get("is_extra", False)
+        return False
 
     def set_aside_after(self, step: int) -> None:
         """Later checkpoints are damaged or belong to a history that is being rewritten; they keep their files."""

@@ -112,7 +112,11 @@ class Loop:
         self.state.progress = assessment.progress
         if assessment.scores:
             self.recorder.log(assessment.progress, assessment.scores)
-        if assessment.is_best or self.timetable.is_due("save", assessment.progress.step):
+        step = assessment.progress.step
+        if self.timetable.is_due("save", step):
             self.recorder.save(self.state)
+        elif assessment.is_best:
+            is_extra = assessment.progress.best_by_watch and step < self.timetable.last_step
+            self.recorder.save(self.state, is_extra)
         for hook in self.hooks:
             hook.publish(assessment)

@@ -53,8 +53,11 @@ class Recorder:
             self.folder.append_metrics(progress.step, row)
             self.tracker.log(progress.step, row, histograms or {})
 
-    def save(self, state: TrainingState) -> Path:
-        """Write a checkpoint, unless this very state has one, and return its path. A diverged model is refused."""
+    def save(self, state: TrainingState, is_extra: bool = False) -> Path:
+        """Write a checkpoint, unless this very state has one, and return its path. A diverged model is refused.
+
+        An extra one is kept only while it is the best or the latest.
+        """
         state.check_health()
         progress = state.progress
         path = self.checkpoints.path(progress.step)
@@ -64,7 +67,7 @@ class Recorder:
         rest = state.state_dict()
         if self.processes.is_main:
             index = {"step": progress.step, "best_step": progress.best_step, "config": as_json(self.config)}
-            self.checkpoints.save(index | {"fingerprints": self.fingerprints}, weights, rest)
+            self.checkpoints.save(index | {"fingerprints": self.fingerprints, "is_extra": is_extra}, weights, rest)
             files = [*self.folder.ledger.owned().intersection(path.iterdir()), self.folder.checkpoints / START]
             by_name = {file.relative_to(self.folder.path).as_posix(): file for file in files}
             self.tracker.log_checkpoint(progress.step, by_name)
@@ -79,7 +82,7 @@ class Recorder:
             return
         self._trusted_step = self._saved.step
         self._latest_is_trusted = True
-        if self.processes.is_main and self.config.train.keep_checkpoints != "all":
+        if self.processes.is_main:
             self.checkpoints.rotate(self.config.train.keep_checkpoints)
 
     def set_aside_unproven(self) -> Path | None:

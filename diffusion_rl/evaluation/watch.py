@@ -66,7 +66,7 @@ class Watch:
         seeds = settings.seeds or max(_FEWEST_SEEDS, min(_USUAL_IMAGES // len(prompts), _MOST_SEEDS))
         steps = settings.steps or min(config.evaluation_sample.steps, _MOST_STEPS)
         sampler = config.evaluation_sample.model_copy(update={"steps": steps})
-        check_settings(model, sampler)
+        check_settings(model, sampler, "watch")
         self.seeds = FixedSeeds(model, sampler, prompts, seeds, (config.seed, "watch"), trainer.processes)
         self.watched = Rewards(settings.rewards, model.device)
         self.watched.check_prompts(prompts)
@@ -81,7 +81,9 @@ class Watch:
         sampler = self.seeds.settings
         look = len(self.seeds) * sampler.passes_for(sampler.steps)
         update = trainer.samples_per_update() * trainer.settings.passes_per_sample(trainer.config.training_sample)
-        return math.ceil(look / (_SHARE_OF_TIME * update))
+        # Scoring may be the dearest part, so the rewards' queries are held to the same share.
+        cost = max(look / update, len(self.seeds) / trainer.samples_per_update())
+        return math.ceil(cost / _SHARE_OF_TIME)
 
     def set_reference(self) -> None:
         """Call while the model has its starting weights."""

@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
+from diffusion_rl import redaction
 from diffusion_rl.config.stage import Stage
 from diffusion_rl.functional import pictures
 from diffusion_rl.models.model import DiffusionModel
@@ -12,6 +14,8 @@ from diffusion_rl.objectives.anchor import Anchor
 from diffusion_rl.objectives.prompts import Prompts
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.sampling.fixed import FixedSeeds
+
+log = redaction.logger(__name__)
 
 _PROBES = 16
 _MOST_STEPS = 10
@@ -26,8 +30,15 @@ _SMALLEST_PULL = 0.25
 # One update may move the median picture by this share of the budget.
 _STRIDE = 0.05
 _FASTEST_LR_FALL, _FASTEST_LR_RISE = 0.5, 1.05
+# One wild first update can spoil a run, so the learning rate starts low and doubles until something holds it back.
+_FIRST_LR_FACTOR = 1 / 32
 # So little noise in the sampler changes nothing but how the network rounds.
 _FAINT_ETA = 1e-3
+_STALLED_LR_FACTOR = 1e-3
+_STALLED = (
+    "to hold trainer.drift_budget = %g, the learning rate has fallen under a thousandth of train.lr. Either that is "
+    "far too high, or the budget is so small that rounding in half precision fills it"
+)
 
 
 class DriftBudget:
@@ -51,10 +62,11 @@ class DriftBudget:
         self.limit = limit
         self.anchor = anchor
         self.level = _LEAST_LEVEL
-        self.lr_factor = 1.0
+        self.lr_factor = _FIRST_LR_FACTOR
+        self.is_warming_up = True
         chosen = prompts.some(prompts.training, _PROBES // 2, "budget")
         steps = min(config.training_sample.steps, _MOST_STEPS)
-        settings = config.evaluation_sample.model_copy(update={"steps": steps, "eta": 0.0})
+        settings = config.sample.model_copy(update={"steps": steps, "eta": 0.0})
         self.probes = FixedSeeds(model, settings, chosen, _PROBES // len(chosen), (config.seed, "budget"), processes)
         self.start = self.latest = _draw(self.probes)
 
@@ -62,7 +74,7 @@ class DriftBudget:
         jittered = _draw(replace(self.probes, settings=settings.model_copy(update={"eta": _FAINT_ETA})))
         self.longest_stride = _STRIDE * limit + 2 * pictures.stride(jittered, self.start, self.start)
 
-    def measure(self) -> float:
+    def _measure(self) -> float:
         """Draw from the present weights, and return their drift."""
         self.latest = _draw(self.probes)
         return pictures.drift(self.latest, self.start)
@@ -71,7 +83,7 @@ class DriftBudget:
         """Call in every process after each update. Returns what to log."""
         aim = _AIM * self.limit
         previous = self.latest
-        drift = self.measure()
+        drift = self._measure()
         self._steer_anchor(drift / aim - 1)
         lr_change = self._lr_change(pictures.stride(self.latest, previous, self.start), may_rise=drift < aim)
 
@@ -80,16 +92,21 @@ class DriftBudget:
             share = max(aim / drift, _SMALLEST_PULL)
             self.anchor.reference.attract(share)
             kept *= share
-            drift = self.measure()
+            drift = self._measure()
         if kept < 1:
             lr_change = min(lr_change, kept)
+        if self.lr_factor * lr_change < _STALLED_LR_FACTOR <= self.lr_factor:
+            log.warning(_STALLED, self.limit)
         self.lr_factor = min(1.0, self.lr_factor * lr_change)
+        if lr_change < 2 or self.lr_factor == 1:
+            self.is_warming_up = False
         return {"drift": drift, "anchor_weight": self.anchor.weight}
 
     def _lr_change(self, stride: float, may_rise: bool) -> float:
         """Long updates fill the budget with their noise, and leave none of it for the reward."""
         room = self.longest_stride / stride if stride else math.inf
-        return _clip(room, _FASTEST_LR_FALL, _FASTEST_LR_RISE if may_rise else 1.0)
+        fastest_rise = 2.0 if self.is_warming_up else _FASTEST_LR_RISE
+        return _clip(room, _FASTEST_LR_FALL, fastest_rise if may_rise else 1.0)
 
     def _steer_anchor(self, excess: float) -> None:
         change = 2 ** _clip(excess / _EXCESS_THAT_DOUBLES_THE_LEVEL, -0.5, 0.5)
@@ -97,13 +114,16 @@ class DriftBudget:
         response = 2 ** _clip(excess / _EXCESS_THAT_DOUBLES_THE_RESPONSE, -10, 2)
         self.anchor.weight = self.level * response
 
-    def state_dict(self) -> dict[str, float]:
-        return {"level": self.level, "anchor_weight": self.anchor.weight, "lr_factor": self.lr_factor}
+    def state_dict(self) -> dict[str, Any]:
+        learning_rate = {"lr_factor": self.lr_factor, "is_warming_up": self.is_warming_up}
+        return {"level": self.level, "anchor_weight": self.anchor.weight, **learning_rate}
 
-    def load_state_dict(self, state: dict[str, float]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self.level = state["level"]
         self.anchor.weight = state["anchor_weight"]
         self.lr_factor = state["lr_factor"]
+        self.is_warming_up = state["is_warming_up"]
+        self._measure()  # the next update's length is measured from the restored weights' pictures
 
 
 def _draw(probes: FixedSeeds) -> Tensor:

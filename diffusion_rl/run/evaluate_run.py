@@ -115,7 +115,9 @@ def _open(
     remember_secrets(config.model_dump(mode="json"))
     (stage,) = config.resolved_stages()
     settings, scores_training_rewards = requested(stage, request.options)
-    stage = stage.model_copy(update={"evaluate": settings})
+    stage = stage.model_copy(update={"evaluate": settings, "watch": False})
+    if stage.drift_budget:  # nothing is trained, so its pictures need not be drawn
+        stage = stage.model_copy(update={"trainer": stage.trainer_settings.model_copy(update={"drift_budget": None})})
     trainer_in_use = stage.trainer_settings if scores_training_rewards else without_rewards(stage.trainer_settings)
     _check_is_complete(stage.model_copy(update={"trainer": trainer_in_use}))
     check_commands(stage, request.allow_pipe)

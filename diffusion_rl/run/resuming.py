@@ -111,7 +111,17 @@ def _resumed(stage: Stage, checkpoint: Checkpoint | None) -> Stage:
     stage = keep_evaluation_sampler(stage, saved)
     check_resumable(saved, stage, find_trainer(stage.trainer_settings).settings, str(checkpoint.path))
     _check_best_is_within_the_limit(stage, checkpoint)
+    _check_budget_is_no_tighter(stage.drift_budget, saved.drift_budget)
     return stage
+
+
+def _check_budget_is_no_tighter(budget: float | None, earlier: float | None) -> None:
+    """The best checkpoint and the EMA may already be further from the start than a tighter budget allows."""
+    if budget and (earlier is None or budget < earlier):
+        raise InputError(
+            f"trainer.drift_budget = {budget:g}: a resumed run may raise its budget, but not add or lower one. "
+            "Start a new run, or weaken this one's result with `diffusion-rl export --scale`"
+        )
 
 
 def _check_best_is_within_the_limit(stage: Stage, latest: Checkpoint) -> None:

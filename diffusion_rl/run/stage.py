@@ -91,7 +91,7 @@ class StageRun:
         progress = self.state.progress
         if self.watch and self.monitor and progress.best_score is not None:
             return progress.best_by_watch
-        return self.config.ranks_by_watch
+        return self.watch is not None and self.config.ranks_by_watch
 
     def _hooks(self, whole_run: RunFolder) -> list[Hook]:
         config, model, timetable = self.config, self.prepared.model, self.timetable

@@ -16,11 +16,11 @@ from diffusion_rl.sampling.guidance import guide
 from diffusion_rl.sampling.sampler import Sampler, path
 
 
-def check_settings(model: DiffusionModel, settings: SampleConfig) -> None:
+def check_settings(model: DiffusionModel, settings: SampleConfig, steps_section: str = "sample") -> None:
     """Refuse settings that this model cannot use."""
     timesteps = len(model.schedule.training_timesteps())
     if settings.steps > timesteps:
-        raise InputError(f"sample.steps = {settings.steps}: the schedule has only {timesteps} timesteps")
+        raise InputError(f"{steps_section}.steps = {settings.steps}: the schedule has only {timesteps} timesteps")
     if settings.guidance_scale not in (None, 1) and not model.supports_guidance:
         raise InputError("sample.guidance_scale has no effect, because the model is unconditional")
     text_keys = settings.changed("negative_prompt", "preview_prompts")

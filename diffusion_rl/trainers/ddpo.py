@@ -80,7 +80,7 @@ class DDPOTrainer(PolicyTrainer):
             yield replace(batch, reference=reference.to(self.model.device))
 
     def _anchored(self, anchor: Anchor, batch: RolloutBatch, trained_steps: int) -> Iterator[Anchored]:
-        """One sample of each group. A LoRA changes every noise level, so the window alone would not hold it."""
+        """One sample of each group. A LoRA changes every noise level, and not only those of the window."""
         kept, group_size, device = batch.experience.kept, self.rollouts.group_size, self.model.device
         # A rollout that was saved before the run had an anchor lacks its finished samples.
         leaders = [sample for sample in batch.samples if sample % group_size == 0 and "x0" in kept[sample]]

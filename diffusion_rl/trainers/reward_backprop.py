@@ -69,7 +69,7 @@ class RewardBackpropTrainer(RewardedTrainer):
         choices = seeds(samples, self.config.seed, "trained steps", update)
         starts = [self._first_trained_step(update, own) for own in choices]
 
-        # A LoRA changes every noise level, so an anchor in the last steps would not hold it. It is at a random one.
+        # A LoRA changes every noise level, and not only the last steps, so the anchor is at a random one.
         anchor_positions = starts
         if not self.settings.random_step:
             anchor_positions = [randint_between(0, start, own) for start, own in zip(starts, choices, strict=True)]

@@ -69,8 +69,5 @@ class RewardedTrainer(Trainer):
         return {"budget": self.budget.state_dict()} if self.budget else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if not self.budget:
-            return
-        self.budget.measure()  # the next update's length is measured from the restored weights' pictures
-        if "budget" in state:  # a run may be resumed with a budget that it did not have
+        if self.budget:
             self.budget.load_state_dict(state["budget"])

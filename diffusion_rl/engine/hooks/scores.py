@@ -93,12 +93,12 @@ class KeepBest(Hook):
         score = self._score(assessment.scores)
         if not (assessment.may_be_best and math.isfinite(score)):
             return
-        record = -math.inf
+        record = 0.0 if self.by_watch else -math.inf  # the starting model's gain, even if it was not watched
         if progress.best_score is not None and progress.best_by_watch == self.by_watch:
             record = progress.best_score
         # The watch draws few images. Where they cannot tell two steps apart, the one that trained longer wins.
-        doubt = assessment.scores[WATCH.gain_stderr] if self.by_watch else 0.0
-        if score + doubt > record:
+        is_a_tie = self.by_watch and score + assessment.scores[WATCH.gain_stderr] >= record
+        if score > record or is_a_tie:
             progress.best_step = progress.step
             progress.best_score = max(score, record)
             progress.best_by_watch = self.by_watch
