@@ -140,7 +140,7 @@ def test_the_watch_is_on_by_default_and_changes_no_weight(make, kind):
     raw = make(kind, "pixel")
     watched = train(raw, output_dir="watched", watch=None)
     assert_same(weights(watched), weights(train(raw)))
-    assert list(RunFolder(watched).read_looks()) == [0, 3]
+    assert list(RunFolder(watched).read_looks()) == [0, 2, 3]
     assert column(watched, "watch/drift")[-1] > 0
 
 
@@ -158,7 +158,7 @@ def test_the_best_checkpoints_do_not_push_out_the_scheduled_ones(staged, keep, e
 def test_the_watch_asks_the_reward_a_tenth_as_often_as_training_does(make):
     raw = make("ddpo", "pixel", sample={"steps": 50}, watch={"seeds": 4, "steps": 2})
     trainer = build(raw).trainer
-    assert Watch(trainer.config, trainer.config.watch, trainer, RunFolder("run")).interval() == 10
+    assert Watch(trainer.config, trainer.config.watch, trainer, RunFolder("run")).interval(1000) == 10
 
 
 def test_watched_rewards_need_their_own_names_and_no_secret_to_evaluate(make):

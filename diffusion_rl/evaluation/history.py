@@ -106,7 +106,7 @@ def _watch_alarms(history: History) -> list[str]:
 def _about_the_export(history: History, step: int) -> str:
     sentence = f"The export is the model of step {step}."
     if step == max(history.looks) and history.config["train"]["keep_best"]:
-        sentence += " `diffusion-rl export --step best` writes the best checkpoint that was kept."
+        sentence += " To get the best checkpoint instead, run: diffusion-rl export RUN --step best --output DIR"
     return sentence
 
 

@@ -73,7 +73,7 @@ class Watch:
         self.watched.try_out(model.default_size, prompts[0])
         self._warned: set[str] = set()
 
-    def interval(self) -> int:
+    def interval(self, total_updates: int) -> int:
         """Updates between looks. It comes from a count of passes and not from the clock, so that a run repeats."""
         if self.settings.every_steps:
             return self.settings.every_steps
@@ -83,7 +83,8 @@ class Watch:
         update = trainer.samples_per_update() * trainer.settings.passes_per_sample(trainer.config.training_sample)
         # Scoring may be the dearest part, so the rewards' queries are held to the same share.
         cost = max(look / update, len(self.seeds) / trainer.samples_per_update())
-        return math.ceil(cost / _SHARE_OF_TIME)
+        halfway = total_updates / 2  # so that even a short run has a step to fall back on
+        return math.ceil(min(cost / _SHARE_OF_TIME, halfway))
 
     def set_reference(self) -> None:
         """Call while the model has its starting weights."""

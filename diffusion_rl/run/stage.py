@@ -68,7 +68,7 @@ class StageRun:
         self.watch = None
         if config.watch and isinstance(trainer, RewardedTrainer):
             self.watch = Watch(config, config.watch, trainer, self.folder)
-            self.timetable.intervals["watch"] = self.watch.interval()
+            self.timetable.intervals["watch"] = self.watch.interval(self.timetable.total)
         is_ranked = self.watch or (self.monitor and trainer.rewards) or trainer.validation()
         if config.exports_best and not is_ranked:
             raise InputError(UNRANKED)
