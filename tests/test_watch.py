@@ -120,6 +120,13 @@ def test_a_healthy_run_raises_no_alarm(staged, caplog):
     assert "WARNING" not in caplog.text
 
 
+def test_a_reward_that_falls_as_the_pictures_move_far_is_warned_of(staged):
+    darkness = {"type": "tests.plugins:brightness", "options": {"scale": -1}}
+    run = train(staged(None), trainer={"rewards": [darkness]})
+    assert "the reward has fallen by 0.2 " in summarize(RunFolder(run)).alarms[0]
+    assert not RunFolder(run).read_looks()[1]["warnings"]
+
+
 def test_a_watched_reward_that_falls_as_the_trained_one_rises_is_named(staged, caplog):
     def darkness(images, prompts):
         return -images.square().mean((1, 2, 3))

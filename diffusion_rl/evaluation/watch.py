@@ -25,6 +25,7 @@ _MOST_STEPS = 10
 _SHARE_OF_TIME = 0.1
 _GRAIN_OF_NOISE = 3.0
 _STANDARD_ERRORS = 3
+_DRIFT_OF_A_NEW_SEED = 1.0
 
 
 class Look(NamedTuple):
@@ -119,6 +120,11 @@ class Watch:
             "collapsed_prompts": sum(row["collapse"] is not None for row in rows),
         }
         warnings = {f"prompt {row['prompt']}": _describe(row) for row in rows if row["collapse"]}
+        if gain.is_clear and gain.mean < 0 and scores["drift"] > _DRIFT_OF_A_NEW_SEED:
+            warnings["falling"] = (
+                f"the reward has fallen by {-gain.mean:.3g} while the pictures have drifted by {scores['drift']:.1f}, "
+                "so the learning rate is probably too high"
+            )
 
         for column, name in enumerate(self.watched.names):
             own = Gain.of(look.watched[..., column], start.watched[..., column])
