@@ -1,6 +1,6 @@
 """Peak memory as runs and data grow, each run in a process of its own. Linux only.
 
-python -m benchmarks.memory MODEL [rollout] [shards] [updates] [evaluation]
+python -m benchmarks.memory MODEL [rollout] [shards] [updates] [evaluation] [buckets]
 """
 
 import json
@@ -9,10 +9,12 @@ import re
 import subprocess
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from huggingface_hub.constants import HF_HOME
+from PIL import Image
 
 from scripts.fashion_shards import read_fashion, write_shards
 
@@ -88,8 +90,23 @@ def evaluation(folder, _model):
     return results
 
 
+def buckets(folder, _model):
+    """A run of one update on small pictures of a hundred shapes."""
+    pictures = [Image.new("RGB", (16 + 4 * (shape % 10), 16 + 4 * (shape // 10))) for shape in range(100)]
+    data = {"type": "folder", "path": str(folder / "pictures"), "buckets": True}
+    config = TINY | {"output_dir": str(folder / "run"), "data": data, "sample": {"previews": 0, "size": 32}}
+    (folder / "config.json").write_text(json.dumps(config | {"train": {"max_steps": 1}}))
+    (folder / "pictures").mkdir()
+    results = {}
+    for written, count in pairwise((0, 100, 10_000, 100_000)):
+        for number in range(written, count):
+            pictures[number % 100].save(folder / f"pictures/{number}.jpg")
+        results[f"{count} pictures"] = measure("train", "--config", folder / "config.json", "--overwrite")
+    return results
+
+
 if __name__ == "__main__":
-    checks = {check.__name__: check for check in (rollout, shards, updates, evaluation)}
+    checks = {check.__name__: check for check in (rollout, shards, updates, evaluation, buckets)}
     for name in sys.argv[2:] or checks:
         with TemporaryDirectory() as scratch:
             print(name, checks[name](Path(scratch), sys.argv[1]), flush=True)

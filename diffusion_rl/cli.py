@@ -245,7 +245,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--count", type=_positive, help="images for each prompt or picture (default: 8 in all)")
     add("--seed", type=int, default=0)
     add("--output", type=_path, default=Path("samples"), metavar="DIR", help="default: samples")
-    add("--set", **many, metavar="sample.KEY=VALUE", help="change a sampling setting")
+    add("--set", **many, metavar="KEY=VALUE", help="a key of sample, one of the model's files, or train.precision")
 
     add = command(_export, "Export a kept checkpoint of a run.")
     add("run", type=_path, metavar="RUN", help="a run folder, one of its stages, or a checkpoint")

@@ -120,7 +120,8 @@ def stock_image(pipeline, prompt="a cat", steps=4, **options):
         ddim = diffusers.DDIMPipeline(pipeline.unet, pipeline.scheduler)
         images = ddim(1, seeds([0], "test")[0], 0.0, steps, use_clipped_model_output=True, output_type="np").images
         return torch.from_numpy(images).permute(0, 3, 1, 2)
-    options.setdefault("latents", normal(seeds([0], "test"), (4, 8, 8)))
+    shape = (4, options.get("height", 16) // 2, options.get("width", 16) // 2)
+    options.setdefault("latents", normal(seeds([0], "test"), shape))
     return pipeline(prompt, num_inference_steps=steps, guidance_scale=5.0, output_type="pt", **options).images
 
 

@@ -16,12 +16,13 @@ from torchvision.transforms import v2
 from diffusion_rl import InputError, limits
 from diffusion_rl.cli import main
 from diffusion_rl.config.data import FolderConfig, PromptsConfig, Transform, WebDatasetConfig
-from diffusion_rl.data import folder as folders
+from diffusion_rl.data import scanning as folders
+from diffusion_rl.data.buckets import Buckets
 from diffusion_rl.data.examples import Example, ExampleLoader, Position
-from diffusion_rl.data.folder import scan_folder
 from diffusion_rl.data.image_files import decode_image
 from diffusion_rl.data.listed import ListedData
 from diffusion_rl.data.prompts import ACTIVITIES, SIMPLE_ANIMALS, load_prompts, with_article
+from diffusion_rl.data.scanning import scan_folder
 from diffusion_rl.data.streamed import StreamedData
 from diffusion_rl.functional.randomness import seeded
 from diffusion_rl.io.images import Size
@@ -37,7 +38,12 @@ def captions(**options):
 
 def stream(section, rank=0, count=1, dimension=None, **options):
     return StreamedData(
-        WebDatasetConfig(**section | options), Size(16, 16), 0, Processes(rank, count), "required", dimension
+        WebDatasetConfig(**section | options),
+        Buckets.only(Size(16, 16)),
+        0,
+        Processes(rank, count),
+        "required",
+        dimension,
     )
 
 
@@ -169,7 +175,7 @@ def test_no_usable_data_is_an_early_error(make):
 def test_each_epoch_has_its_own_seeded_order(pictures):
     config = FolderConfig(type="folder", path=pictures)
     sources = [
-        lambda: ListedData(scan_folder(config, True), config, Size(16, 16), 0, Processes()),
+        lambda: ListedData(scan_folder(config, True), config, Buckets.only(Size(16, 16)), 0, Processes()),
         lambda: stream(write_shards([4, 6])),
     ]
     for source in sources:
@@ -187,7 +193,9 @@ def test_pictures_are_cropped_not_squashed():
 
 
 def preprocess(image, transforms, size, index=0):
-    loader = ExampleLoader(TypeAdapter(list[Transform]).validate_python(transforms), size, seed=(0,))
+    loader = ExampleLoader(
+        TypeAdapter(list[Transform]).validate_python(transforms), size and Buckets.only(size), seed=(0,)
+    )
     return loader.decode(Example("x", saved(image), position=Position(0, index)))
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from diffusion_rl.config.root import merge
 from tests.helpers import assert_same, column, train, weights, write_config, write_pictures, write_shards
+from tests.test_buckets import BUCKETS, write_mixed
 
 SGD = {"optimizer": "SGD", "lr": 0.1, "batch_size": 4}
 # One launch runs many configs, because starting is what takes the time.
@@ -51,7 +52,9 @@ def test_two_processes_equal_one(make, built):
     busy = {"sample": {"previews": 3}, "evaluate": {"samples": 5, "features": built("classifier")}}
     policy = {"clip_range": 10, "kl_weight": 0.1}
     draft = {"last_steps": 2, "min_last_steps": 1, "repeats": 1, "anchor_weight": 1e-3}
+    write_mixed()
     cases = {
+        "buckets": make("sft", "sdxl", train=SGD, **BUCKETS),
         "sft": make("sft", train=SGD | {"ema": True}, data={"splits": {"train": 0.7, "val": 0.3}}, **busy),
         "tokens": make("textual_inversion", train=SGD),
         "plain": make("ddpo", train=SGD, trainer=policy | {"per_prompt_stats": {"min_count": 2}}, **busy),
@@ -79,7 +82,7 @@ def test_two_processes_equal_one(make, built):
     assert result.returncode == 0, result.stderr
     first, second = (json.loads(Path(f"rows-{rank}.json").read_text()) for rank in range(2))
     # Half of three batches of four, and the two rows of the last health check.
-    assert first == second and first[:2] == [6 + 2, 6 + 2] and len(column("streamed", "loss")) == 8
+    assert first == second and first[1:3] == [6 + 2, 6 + 2] and len(column("streamed", "loss")) == 8
     for name, raw in cases.items():
         alone = train(raw, output_dir=f"{name}-alone")
         assert_same(weights(name), weights(alone), 1e-5)

@@ -56,7 +56,7 @@ def test_what_is_the_prompt():
         ("p.jsonl", '{"prompt": "a", "prompt": "b"}', "p.jsonl, line 1: .*appears twice"),
         ("p.jsonl", '{"prompt": null}', "p.jsonl, line 1: the prompt null is not text"),
         ("p.json", '["a", " "]', "p.json, entry 2: the prompt is empty"),
-        ("p.json", '{"prompts": ["a"]}', "p.json is not a list"),
+        ("p.json", '{"prompt": "a"}', "p.json is not a list"),
         ("p.json", '{"prompt": "a"}\n{"prompt": "b"}', "p.json: line 2.*jsonl"),
         ("p.json", "[]", "p.json holds no prompts"),
     ],

@@ -170,7 +170,7 @@ def test_an_export_that_was_moved_says_how_to_find_its_base_model(make, built, c
     monkeypatch.setenv("HOME", "/nowhere")
     (train(make("sft")) / "export").rename("moved")
     command = ["sample", "moved", "--prompt", "a cat", "--count", "1"]
-    assert main(command) == 2 and "--set model.pretrained=FOLDER" in capsys.readouterr().err
+    assert main(command) == 2 and "--set model.pretrained=PATH" in capsys.readouterr().err
     assert main([*command, "--set", f"model.pretrained={built('sd')}"]) == 0
 
     monkeypatch.setenv("HOME", str(Path(built("sd")).parent))

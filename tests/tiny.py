@@ -25,9 +25,9 @@ def tokenizer():
     return transformers.CLIPTokenizer(vocab=vocab, merges=[("c", "a"), ("ca", "t</w>")], model_max_length=32)
 
 
-def clip(kind=transformers.CLIPTextModel):
+def clip(kind=transformers.CLIPTextModel, width=8):
     words = tokenizer()
-    shape = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    shape = {"hidden_size": width, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     ids = {"bos_token_id": words.bos_token_id, "eos_token_id": words.eos_token_id}
     return kind(
         transformers.CLIPTextConfig(vocab_size=len(words), projection_dim=8, max_position_embeddings=32, **shape, **ids)
@@ -67,6 +67,16 @@ def sdxl(folder):
     text = clip(), clip(transformers.CLIPTextModelWithProjection), tokenizer(), tokenizer()
     scheduler = diffusers.EulerDiscreteScheduler(timestep_spacing="leading", **SD_BETAS)
     diffusers.StableDiffusionXLPipeline(vae(), *text, unet, scheduler, add_watermarker=False).save_pretrained(folder)
+
+
+def sdxl_of_two_widths(folder):
+    """As in the real one, by which diffusers tells its text encoders apart in a single file."""
+    sdxl(folder)
+    added = {"addition_embed_type": "text_time", "addition_time_embed_dim": 4}
+    text_unet(cross_attention_dim=12, projection_class_embeddings_input_dim=32, **added).save_pretrained(
+        folder / "unet"
+    )
+    clip(width=4).save_pretrained(folder / "text_encoder")
 
 
 def sd3(folder):

@@ -15,6 +15,7 @@ PLUGIN = "package.module:name"
 Off = Literal[False]
 Count = Annotated[int, Field(gt=0, le=2**53)]
 Natural = Annotated[int, Field(ge=0, le=2**53)]
+Sides = Count | Annotated[list[Count], Field(min_length=2, max_length=2)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from diffusion_rl.config.base import is_resumable
+from diffusion_rl.config.data import FolderConfig
 from diffusion_rl.config.root import Config, as_json
 from diffusion_rl.config.stage import Sections, Stage
 from diffusion_rl.errors import InputError
@@ -47,6 +48,15 @@ def keep_evaluation_sampler(stage: Stage, saved: Sections) -> Stage:
         return stage
     sampler = stage.evaluate.sample.model_copy(update={"eta": eta})
     return stage.model_copy(update={"evaluate": stage.evaluate.model_copy(update={"sample": sampler})})
+
+
+def keep_folder_layout(stage: Stage, saved: Sections) -> tuple[Stage, Sections]:
+    """Both configs with the layout that the saved run read its folder in, which was `plain` before the key existed."""
+    if not (isinstance(stage.data, FolderConfig) and isinstance(saved.data, FolderConfig)):
+        return stage, saved
+    saved_data = saved.data.with_defaults(layout="plain")
+    data = stage.data.with_defaults(layout=saved_data.layout)
+    return stage.model_copy(update={"data": data}), saved.model_copy(update={"data": saved_data})
 
 
 def _recorded_eta(saved: Sections) -> float:

@@ -16,6 +16,7 @@ from diffusion_rl.config.base import (
     Prompts,
     Section,
     Share,
+    Sides,
     by_type,
     key,
 )
@@ -23,7 +24,6 @@ from diffusion_rl.config.locations import Location
 
 DataKind = Literal["prompts", "images", "pairs"]
 Range = Annotated[list[Positive], Field(min_length=2, max_length=2)]
-Size = Count | Annotated[list[Count], Field(min_length=2, max_length=2)]
 Shape = Literal["circle", "square", "triangle", "cross"]
 Color = Literal["red", "green", "blue", "yellow"]
 
@@ -48,15 +48,18 @@ class PromptsConfig(DataSection):
     prompts: Prompts | None = key(None, "The prompts.")
     source: Location | None = key(
         None,
-        "A file with one prompt a line; a .jsonl or .json file of objects with a `prompt` and other fields; or "
+        "A file with one prompt a line; a table (.csv, .tsv, .json, .jsonl, .parquet); a Hugging Face data set; or "
         "`simple_animals`, `imagenet_animals`, `imagenet_dogs`, `imagenet_all` or `nouns_activities`.",
     )
+    column: Name | None = key(None, "A table's column of prompts. Default: `prompt`, `text` or `caption`.")
     nouns: Location | None = key(None, "File of nouns for `nouns_activities`. Default: the simple animals.")
     activities: Location | None = key(None, "File of activities for `nouns_activities`. Default: the paper's three.")
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         self.exactly_one("prompts", "source")
+        if self.column and not self.source:
+            raise ValueError("column needs a source")
         if self.source != "nouns_activities" and (unused := self.changed("nouns", "activities")):
             raise ValueError(f'{unused[0]} needs "source": "nouns_activities"')
         return self
@@ -66,14 +69,14 @@ class Resize(Section):
     """A fixed resize or crop."""
 
     type: Literal["Resize", "CenterCrop", "RandomCrop"] = key(REQUIRED, "The torchvision transform.")
-    size: Size = key(REQUIRED, "One side, or [height, width].")
+    size: Sides = key(REQUIRED, "One side, or [height, width].")
 
 
 class RandomResizedCrop(Section):
     """A crop of random area and shape, resized."""
 
     type: Literal["RandomResizedCrop"] = key(REQUIRED, "The torchvision transform.")
-    size: Size = key(REQUIRED, "One side, or [height, width].")
+    size: Sides = key(REQUIRED, "One side, or [height, width].")
     scale: Range = key([0.08, 1.0], "Least and greatest share of the area.")
     ratio: Range = key([0.75, 4 / 3], "Least and greatest aspect ratio.")
 
@@ -107,6 +110,10 @@ class ColorJitter(Section):
 Transform = Annotated[Resize | RandomResizedCrop | RandomChange | ColorJitter, Field(discriminator="type")]
 
 
+def sets_the_shape(transform: Transform) -> bool:
+    return "Crop" in transform.type or (isinstance(transform, Resize) and isinstance(transform.size, list))
+
+
 class Splits(Section):
     """Shares of the data, by file for folders and by whole shard for shards."""
 
@@ -128,19 +135,50 @@ class ImagesConfig(DataSection):
 
     caption: Prompt | None = key(None, "One caption for every image, in place of their own.")
     preprocessing: list[Transform] = key([], "Applied in order, before the fit to the model's size.")
+    buckets: bool = key(False, "Keep each picture's aspect ratio, at about the area of the model's size.")
     splits: Splits | None = key(None, "Hold data out. Default: train on all of it.")
     validation_samples: Count = key(256, "Most samples that the validation loss uses.")
     shuffle: bool = key(True, "Give each epoch its own seeded order.")
     workers: Natural = key(0, "Processes that decode images. Changes speed only.", resumable=True)
     max_broken: Share = key(0.1, "Share of samples that may be unreadable before the run stops.", resumable=True)
 
+    @model_validator(mode="after")
+    def _buckets_decide_the_shape(self) -> Self:
+        for transform in self.preprocessing:
+            if self.buckets and sets_the_shape(transform):
+                raise ValueError(f"buckets has no effect, because {transform.type} gives all pictures one shape")
+        return self
 
-class FolderConfig(ImagesConfig):
+
+class StoredImagesConfig(ImagesConfig):
+    """What folders and shards share."""
+
+    caption_column: Name | None = key(None, "The captions' column or JSON key. Default: `text`, `caption` or `prompt`.")
+    caption_lines: Literal["join", "first", "random"] | None = key(
+        None, "What to make of several lines, or a list, of captions. Default: join them, with a warning."
+    )
+    masks: bool = key(False, "Weight the loss by NAME-masklabel.png in a folder, or by KEY.mask.png in a shard.")
+    unmasked_weight: Share = key(0.1, "The least weight, which the black parts of a mask get.")
+
+    @model_validator(mode="after")
+    def _keys_apply(self) -> Self:
+        if not self.masks and self.changed("unmasked_weight"):
+            raise ValueError("unmasked_weight needs masks")
+        if self.caption is not None and self.caption_lines:
+            raise ValueError("caption_lines has no effect, because caption replaces the pictures' own")
+        return self
+
+
+class FolderConfig(StoredImagesConfig):
     """Image files."""
 
-    type: Literal["folder"] = key(REQUIRED, "Images with .txt captions, a metadata.jsonl or a metadata.csv.")
-    path: Location = key(REQUIRED, "The folder; its subfolders are read too.")
-    caption_column: Name | None = key(None, "Column of the metadata file. Default: `text`, `caption` or `prompt`.")
+    type: Literal["folder"] = key(
+        REQUIRED, "Images with caption files or a metadata table, or a Hugging Face data set."
+    )
+    path: Location = key(REQUIRED, "The folder, whose subfolders are read too; or `hf://datasets/OWNER/NAME`.")
+    layout: Literal["auto", "plain"] = key(
+        "auto", "`auto` reads names as kohya's scripts and OneTrainer do. With `plain`, every image counts once."
+    )
     cache_dir: Location | None = key(None, "Keep latents here between runs. Default: in memory only.", resumable=True)
 
 
@@ -153,7 +191,7 @@ class EmbeddingsConfig(Section):
     index_width: Count = key(4, "The last so many digits of a sample's key are its row.")
 
 
-class WebDatasetConfig(ImagesConfig):
+class WebDatasetConfig(StoredImagesConfig):
     """Tar shards."""
 
     type: Literal["webdataset"] = key(REQUIRED, "WebDataset shards, as img2dataset writes them.")
@@ -193,6 +231,12 @@ class ShapesConfig(ImagesConfig):
     @property
     def known_epoch_samples(self) -> int | None:
         return None if self.splits else self.count
+
+    @model_validator(mode="after")
+    def _square(self) -> Self:
+        if self.buckets:
+            raise ValueError("buckets has no effect, because the shapes' pictures are square")
+        return self
 
 
 class PairsConfig(ImagesConfig):

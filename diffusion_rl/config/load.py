@@ -9,11 +9,13 @@ from diffusion_rl.config.locations import Location
 
 
 class LoadConfig(Section):
-    """An earlier run to start from."""
+    """An earlier run, or a LoRA, to start from."""
 
     source: Literal["file", "wandb"] = key("file", "Where it is.")
     path: Location | None = key(
-        None, "A run, checkpoint or export folder, or ENTITY/PROJECT/RUN_ID. Default: `output_dir`."
+        None,
+        "A run, checkpoint or export folder; another tool's LoRA file or folder; or ENTITY/PROJECT/RUN_ID. "
+        "Default: `output_dir`.",
     )
     resume: bool = key(False, "Continue it exactly. Otherwise only its weights and added tokens are taken.")
 

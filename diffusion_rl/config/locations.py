@@ -48,3 +48,7 @@ def shareable(node: Any) -> Any:
         if path.is_relative_to(folder) and folder != folder.parent:
             return prefix + path.relative_to(folder).as_posix()
     return ELSEWHERE + path.name
+
+
+def is_safetensors(location: str) -> bool:
+    return location.lower().endswith(".safetensors")

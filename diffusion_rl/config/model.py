@@ -1,28 +1,66 @@
 """The `model`, `unet` and `scheduler` sections."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, Tag, model_validator
+from pydantic import Field, Tag, field_validator, model_validator
 
 from diffusion_rl.config.base import REQUIRED, Count, Name, Positive, Section, Share, by_type, key
-from diffusion_rl.config.locations import Location
+from diffusion_rl.config.locations import Location, is_safetensors
 
 Widths = Annotated[list[Annotated[int, Field(gt=0, multiple_of=8)]], Field(min_length=1)]
 Beta = Annotated[float, Field(gt=0, lt=1)]
 
 
+class FrozenLora(Section):
+    """Somebody's LoRA, which is merged into the checkpoint and does not train."""
+
+    path: Location = key(REQUIRED, "Its file or folder, in diffusers', peft's or kohya's layout.")
+    scale: float = key(1.0, "Its strength.")
+
+
 class ModelConfig(Section):
     """The checkpoint to start from."""
 
-    pretrained: Location | None = key(None, "Hub id, diffusers folder or export folder. The family is read from it.")
+    pretrained: Location | None = key(
+        None, "Hub id, diffusers folder, export folder or single `.safetensors` file. The family is read from it."
+    )
+    config: Location | None = key(
+        None,
+        "For a single file: the hub id or diffusers folder with its configs, its tokenizers and any parts that it "
+        "lacks. Default: diffusers' guess, from the hub.",
+    )
     revision: Name | None = key(None, "Branch, tag or commit of a hub checkpoint.")
+    variant: Annotated[str, Field(pattern=r"^[\w-]+$")] | None = key(
+        None, "Which weight files to read, such as `fp16`. Default: the plain ones, or else `fp16` or `bf16`."
+    )
+    vae: Location | None = key(None, "Hub id, folder or `.safetensors` file of a VAE to use in the checkpoint's place.")
+    loras: list[FrozenLora] = key([], "LoRAs to apply, frozen, under what is trained.")
     embeddings: list[Location] = key([], "Textual-inversion files whose placeholders prompts may use.")
     t5: bool = key(True, "Use Stable Diffusion 3's T5 encoder, if the checkpoint has it.")
     t5_tokens: Count = key(256, "Length of Stable Diffusion 3's T5 sequence: `max_sequence_length` in diffusers.")
 
+    @field_validator("loras", mode="before")
+    @classmethod
+    def _path_alone(cls, loras: Any) -> Any:
+        if not isinstance(loras, list):
+            return loras
+        return [{"path": lora} if isinstance(lora, str) else lora for lora in loras]
+
+    @property
+    def is_single_file(self) -> bool:
+        return is_safetensors(self.pretrained or "")
+
+    @model_validator(mode="after")
+    def _keys_apply(self) -> Self:
+        if self.config and not self.is_single_file:
+            raise ValueError("config applies only where pretrained is a single .safetensors file")
+        if self.revision and self.is_single_file:
+            raise ValueError("revision does not apply to a single file")
+        return self
+
 
 class LoraConfig(Section):
-    """Low-rank adapters."""
+    """Low-rank adapters. A LoRA that is loaded keeps its own shape wherever these keys are left out."""
 
     rank: Count = key(4, "Rank of each adapter.")
     alpha: Positive | None = key(None, "The adapters are scaled by alpha / rank. Default: the rank.")

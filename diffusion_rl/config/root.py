@@ -91,6 +91,9 @@ def _dump(config: Sections, names: set[str]) -> dict[str, Any]:
     raw = config.model_dump(mode="json", include=names)
     if not config.trainer_settings.rolls_out and "eta" not in config.sample.model_fields_set:
         del raw["sample"]["eta"]  # written out, it would apply to previews and evaluation too
+    if config.unet.lora:
+        for name in {"rank", "targets"} - config.unet.lora.model_fields_set:
+            del raw["unet"]["lora"][name]  # written out, a loaded LoRA would have to match it
     return raw
 
 
@@ -161,7 +164,9 @@ def _check_stage(stage: Stage, written: Any, stages: list[Stage]) -> None:
             raise ValueError(f"{name}: belongs at the top level")
     stage.check_sections()
     if _base_model(stage) != _base_model(stages[0]):
-        raise ValueError("model.pretrained, unet.architecture and scheduler must be the same in every stage")
+        raise ValueError(
+            "model.pretrained, its other files, unet.architecture and scheduler must be the same in every stage"
+        )
     for path, reason in stage.unused_keys().items():
         used_elsewhere = any(other.trainer and path not in other.unused_keys() for other in stages)
         if _has_key(written, path) or not used_elsewhere:
@@ -169,4 +174,5 @@ def _check_stage(stage: Stage, written: Any, stages: list[Stage]) -> None:
 
 
 def _base_model(stage: Stage) -> tuple[object, ...]:
-    return stage.model.pretrained, stage.model.revision, stage.unet.architecture, stage.scheduler
+    files = stage.model.model_dump(include={"pretrained", "config", "revision", "variant", "vae", "loras"})
+    return files, stage.unet.architecture, stage.scheduler

@@ -1,6 +1,6 @@
 """The `sample` section, and the changes to it that rollouts and evaluation may have."""
 
-from diffusion_rl.config.base import Count, NonNegative, Prompt, Prompts, Section, Share, key
+from diffusion_rl.config.base import Count, NonNegative, Prompt, Prompts, Section, Share, Sides, key
 
 DEFAULT_GUIDANCE_SCALE = 5.0
 
@@ -31,7 +31,7 @@ class SampleConfig(Section):
         "Noise added at each step of rollouts and class images: 0 is deterministic, 1 is DDPM. Default for "
         "`reward_backprop` and `nft`: 0. Set for a trainer with no rollouts, it applies to previews and evaluation.",
     )
-    size: Count | None = key(None, "Side of the images, in training too. Default: the checkpoint's.")
+    size: Sides | None = key(None, "The images' side, or [height, width], in training too. Default: the checkpoint's.")
     batch_size: Count = key(
         8, "Images in one network call of one process. Changes memory and speed only.", resumable=True
     )

@@ -126,7 +126,7 @@ class Sections(Section):
         if not self.trainer_settings.rolls_out:
             reasons |= {f"watch.{name}": "the trainer has no rewards" for name in WatchConfig.model_fields}
         if self.unet.architecture:
-            reasons["model.revision"] = "there is no model.pretrained"
+            reasons |= dict.fromkeys(["model.revision", "model.variant", "model.vae"], "there is no model.pretrained")
         return {path: reason for path, reason in reasons.items() if self._is_changed(path)}
 
     def _unused_sample_keys(self) -> dict[str, str]:

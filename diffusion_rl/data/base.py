@@ -5,6 +5,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from diffusion_rl.config.data import Splits
+from diffusion_rl.data.buckets import Buckets
 from diffusion_rl.data.examples import Example
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import permutation
@@ -28,8 +29,11 @@ class ImageData(ABC):
         """Yield this process's part of each batch from `step` on. Images with a digest in `skip` stay undecoded."""
 
     @abstractmethod
-    def read(self, *splits: str) -> Iterator[Example]:
-        """Read the first of `splits` that is not empty, alike on every process and with no random transform."""
+    def read(self, *splits: str, buckets: Buckets | None = None) -> Iterator[Example]:
+        """Read the first of `splits` that is not empty, alike on every process and with no random transform.
+
+        `buckets` replace those of training.
+        """
 
     @abstractmethod
     def fingerprints(self) -> dict[str, str]:

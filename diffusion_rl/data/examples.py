@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -15,9 +15,11 @@ from torch.utils.data import DataLoader, Dataset
 
 from diffusion_rl import redaction
 from diffusion_rl.config.data import Transform
+from diffusion_rl.data.buckets import Buckets
 from diffusion_rl.data.image_files import decode_image
 from diffusion_rl.data.preprocessing import Geometry, apply_transforms, fit, is_random, to_torchvision
 from diffusion_rl.errors import InputError
+from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import seeded
 from diffusion_rl.io.images import Size
 
@@ -53,16 +55,27 @@ class Example:
     """In a pair, the picture that this one was preferred to."""
     block: Hashable = None
     """Names the examples that are stored, and best read, together."""
+    size: Size | None = None
+    """What it is, or will be, fitted to."""
+    alternatives: tuple[str, ...] = ()
+    """Captions of which one is drawn each time."""
+    repeats: int = 1
+    """How often an epoch has it."""
+    mask_content: Path | bytes | None = None
+    mask: np.ndarray | None = None
+    """[H, W], once it is decoded: 255 where the loss counts in full."""
 
 
 class ExampleLoader(Dataset[list[Example]]):
     """Decodes and preprocesses examples. It is indexed by the examples themselves, so workers can decode a stream."""
 
-    def __init__(self, transforms: list[Transform], size: Size | None, seed: tuple[int, ...] | None = None) -> None:
-        """With no `seed`, as for validation, the random transforms are left out."""
+    def __init__(
+        self, transforms: list[Transform], buckets: Buckets | None, seed: tuple[int, ...] | None = None
+    ) -> None:
+        """With no `seed`, as for validation, the random transforms are left out. With no `buckets`, sizes are kept."""
         if seed is None:
             transforms = [transform for transform in transforms if not is_random(transform)]
-        self.size = size
+        self.buckets = buckets
         self.seed = seed or ()
         self.transforms = [to_torchvision(transform) for transform in transforms]
         self.is_random = any(is_random(transform) for transform in transforms)
@@ -91,12 +104,18 @@ class ExampleLoader(Dataset[list[Example]]):
 
     def _processed(self, example: Example, image: Image.Image) -> Example:
         geometry = Geometry(image.height, image.width)
+        mask = _mask(example, image)
         if self.transforms:
             with seeded(*self.seed, "preprocessing", *example.position):
-                image, geometry = apply_transforms(image, self.transforms)
-        if self.size:
-            image, geometry = fit(image, geometry, self.size)
-        return replace(example, content=b"", pixels=np.asarray(image), geometry=geometry)
+                image, mask, geometry = apply_transforms(image, mask, self.transforms)
+        size = Size(image.height, image.width)
+        if self.buckets:
+            size = example.size or self.buckets.nearest(size)
+            image, geometry = fit(image, geometry, size)
+            if mask:
+                mask, _ = fit(mask, geometry, size)
+        decoded = replace(example, content=b"", pixels=np.asarray(image), geometry=geometry, size=size)
+        return replace(decoded, mask_content=None, mask=np.asarray(mask)) if mask else decoded
 
     def stream(self, examples: Iterable[Example], workers: int = 0, skip: Container[Any] = ()) -> Iterator[Example]:
         """Decode `examples`, except those whose digest is in `skip`."""
@@ -113,6 +132,20 @@ class ExampleLoader(Dataset[list[Example]]):
 def _picture(example: Example) -> Image.Image:
     content = example.content() if callable(example.content) else example.content
     return decode_image(content, example.name)
+
+
+def _mask(example: Example, image: Image.Image) -> Image.Image | None:
+    if example.mask_content is None:
+        return None
+    return decode_image(example.mask_content, f"the mask of {example.name}").convert("L").resize(image.size)
+
+
+def by_size(examples: Sequence[Example], rows: Iterable[int], limit: int) -> list[Sequence[int]]:
+    """`rows` of `examples` in micro-batches of at most `limit`, each with pictures of one size."""
+    groups: dict[Size | None, list[int]] = {}
+    for row in rows:
+        groups.setdefault(examples[row].size, []).append(row)
+    return [micro_batch for group in groups.values() for micro_batch in chunks(group, limit)]
 
 
 def batched(examples: Iterator[Example], size: int) -> Iterator[list[Example]]:

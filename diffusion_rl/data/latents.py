@@ -6,12 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
 from diffusion_rl.data.examples import Example
-from diffusion_rl.data.loading import to_inputs
+from diffusion_rl.data.loading import to_inputs, to_masks
 from diffusion_rl.functional.gaussian import Gaussian
 from diffusion_rl.io.files import atomic
 from diffusion_rl.io.images import Size
@@ -62,6 +63,8 @@ class LatentCache:
         assert inputs.images is not None and inputs.geometry is not None and example.digest
         posterior = self.model.encode(inputs.images)
         entry = {"mean": posterior.mean, "std": posterior.std, "geometry": inputs.geometry}
+        if (mask := to_masks([example])) is not None:
+            entry["mask"] = F.adaptive_avg_pool2d(mask, (posterior.mean.shape[-2], posterior.mean.shape[-1]))
         entry = {name: tensor.cpu().contiguous() for name, tensor in entry.items()}
         self._remember(example.digest, entry)
         if self._folder:
@@ -69,8 +72,12 @@ class LatentCache:
                 partial.write_bytes(save(entry))
         return entry
 
-    def __call__(self, examples: Sequence[Example]) -> tuple[Inputs, Gaussian]:
-        entries = concatenate([self._entry(example) for example in examples])
+    def __call__(self, examples: Sequence[Example]) -> tuple[Inputs, Gaussian, Tensor | None]:
+        """The inputs, the posterior, and the masks at the latents' size if there are any."""
+        own_entries = [self._entry(example) for example in examples]
+        if any("mask" in entry for entry in own_entries):
+            own_entries = [{"mask": torch.ones_like(entry["mean"][:, :1])} | entry for entry in own_entries]
+        entries = concatenate(own_entries)
         height, width = (side * self.model.codec.downscale for side in entries["mean"].shape[-2:])
         inputs = replace(to_inputs(examples), images=None, geometry=entries["geometry"], size=Size(height, width))
-        return inputs, Gaussian(entries["mean"], entries["std"]).to(self.model.device)
+        return inputs, Gaussian(entries["mean"], entries["std"]).to(self.model.device), entries.get("mask")

@@ -1,12 +1,15 @@
 """Data whose examples can all be listed: folders, pairs and drawn shapes."""
 
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
 from diffusion_rl.config.data import ImagesConfig
 from diffusion_rl.data.base import ImageData, first_filled, split
+from diffusion_rl.data.buckets import Buckets
+from diffusion_rl.data.columnar import GROUPS_SHUFFLED_TOGETHER
 from diffusion_rl.data.examples import BrokenSamples, Example, ExampleLoader, Position
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
@@ -15,42 +18,52 @@ from diffusion_rl.io.files import hash_texts
 from diffusion_rl.io.images import Size
 from diffusion_rl.parallel.processes import Processes
 
-BLOCKS_SHUFFLED_TOGETHER = 4
-
 
 class ListedData(ImageData):
     """Epochs follow one another with no short batch between them, so the step alone gives the position."""
 
     def __init__(
-        self, examples: list[Example], config: ImagesConfig, size: Size, seed: int, processes: Processes
+        self, examples: list[Example], config: ImagesConfig, buckets: Buckets, seed: int, processes: Processes
     ) -> None:
         self.config = config
-        self.size = size
+        self.buckets = buckets
         self.seed = seed
         self.processes = processes
         self.parts = split(examples, config.splits, seed, "images")
-        self.captions = [example.caption for example in self.parts["train"] if example.caption is not None]
+        captioned = [example for example in self.parts["train"] if example.caption is not None]
+        self.captions = [
+            caption for example in captioned for caption in example.alternatives or [example.caption or ""]
+        ]
+        self.epoch = [repeat for example in self.parts["train"] for repeat in [self._sized(example)] * example.repeats]
         self.broken = BrokenSamples("data", config.max_broken)
         self._broken_names: set[str] = set()
-        self._latest_order: dict[int, list[int]] = {}
+        self._latest_order: dict[tuple[int, int], list[int]] = {}
+
+    def _sized(self, example: Example) -> Example:
+        """With its bucket, where that is known without decoding it, so that a cached picture is never decoded."""
+        if example.geometry is None and self.config.buckets:
+            return example
+        original = Size(*example.geometry[:2]) if example.geometry else self.buckets.sizes[0]
+        return replace(example, size=self.buckets.nearest(original))
 
     @property
     def epoch_samples(self) -> int:
-        return len(self.parts["train"])
+        return len(self.epoch)
 
     def batches(self, step: int, batch_size: int, skip: Container[Any] = ()) -> Iterator[list[Example]]:
-        loader = ExampleLoader(self.config.preprocessing, self.size, (self.seed,))
+        loader = ExampleLoader(self.config.preprocessing, self.buckets, (self.seed,))
         own_rows = self.processes.shard(range(batch_size))
-        records = (self._record(update * batch_size + row, loader) for update in count(step) for row in own_rows)
+        record = partial(self._record, batch_size, loader)
+        records = (record(update * batch_size + row) for update in count(step) for row in own_rows)
         examples = loader.stream(records, self.config.workers, skip)
         while True:
-            yield [self._replace_if_broken(example, loader) for example in islice(examples, len(own_rows))]
+            yield [self._replace_if_broken(example, loader, record) for example in islice(examples, len(own_rows))]
 
-    def read(self, *splits: str) -> Iterator[Example]:
+    def read(self, *splits: str, buckets: Buckets | None = None) -> Iterator[Example]:
         part = first_filled(self.parts, splits)
         shuffled = (part[index] for index in _shuffled_order(part, self.seed, "held out"))
         errors = []
-        for example in ExampleLoader(self.config.preprocessing, self.size).stream(shuffled):
+        for example in ExampleLoader(self.config.preprocessing, buckets or self.buckets).stream(shuffled):
             if example.error:
                 errors.append(example.error)
             else:
@@ -62,24 +75,30 @@ class ListedData(ImageData):
         examples = [example for part in self.parts.values() for example in part]
         return {
             "the pictures": hash_texts(_content_key(example) for example in examples),
-            "the captions": hash_texts(example.caption or "" for example in examples),
+            "the captions": hash_texts(
+                "\n".join(example.alternatives) or example.caption or "" for example in examples
+            ),
         }
 
-    def _record(self, number: int, loader: ExampleLoader) -> Example:
+    def _record(self, batch_size: int, loader: ExampleLoader, number: int) -> Example:
         """Return the undecoded example that has this number, counted over all epochs and processes."""
         epoch, offset = divmod(number, self.epoch_samples)
-        index = self._order(epoch)[offset] if self.config.shuffle else offset
-        example = replace(self.parts["train"][index], position=Position(epoch, offset))
+        index = self._order(epoch, batch_size)[offset] if self.config.shuffle else offset
+        example = replace(self.epoch[index], position=Position(epoch, offset))
         if loader.is_random:  # the file no longer determines the pixels, so they cannot be cached
             return replace(example, digest=None)
         return example
 
-    def _order(self, epoch: int) -> list[int]:
-        if epoch not in self._latest_order:
-            self._latest_order = {epoch: _shuffled_order(self.parts["train"], self.seed, "order", epoch)}
-        return self._latest_order[epoch]
+    def _order(self, epoch: int, batch_size: int) -> list[int]:
+        if (epoch, batch_size) not in self._latest_order:
+            order = _shuffled_order(self.epoch, self.seed, "order", epoch)
+            if self.config.buckets:
+                lead = -epoch * self.epoch_samples % batch_size
+                order = _in_whole_batches(order, [example.size for example in self.epoch], batch_size, lead)
+            self._latest_order = {(epoch, batch_size): order}
+        return self._latest_order[epoch, batch_size]
 
-    def _replace_if_broken(self, example: Example, loader: ExampleLoader) -> Example:
+    def _replace_if_broken(self, example: Example, loader: ExampleLoader, record: Callable[[int], Example]) -> Example:
         """Use the next example in place of a file that broke after the scan, so that no later position shifts."""
         number = example.position.block * self.epoch_samples + example.position.offset
         for later in range(number + 1, number + 1 + self.epoch_samples):
@@ -88,7 +107,7 @@ class ListedData(ImageData):
             if example.name not in self._broken_names:
                 self._broken_names.add(example.name)
                 self.broken.add(example.error, self.epoch_samples)
-            example = loader.decode(self._record(later, loader))
+            example = loader.decode(record(later))
         raise InputError(f"no usable image is left; the last was {example.error}")
 
 
@@ -107,7 +126,25 @@ def _shuffled_order(examples: list[Example], *key: int | str) -> list[int]:
         by_block.setdefault(example.block, []).append(index)
     blocks = list(by_block.values())
     order = []
-    for number, together in enumerate(chunks(permutation(len(blocks), *key), BLOCKS_SHUFFLED_TOGETHER)):
+    for number, together in enumerate(chunks(permutation(len(blocks), *key), GROUPS_SHUFFLED_TOGETHER)):
         indices = [index for block in together for index in blocks[block]]
         order += [indices[place] for place in permutation(len(indices), *key, number)]
     return order
+
+
+def _in_whole_batches(order: list[int], sizes: list[Size | None], batch_size: int, lead: int) -> list[int]:
+    """`order`, rearranged so that as many batches as possible have pictures of one size.
+
+    What is left of each bucket comes last, in mixed batches. The last `lead` pictures are moved to the front, where
+    they fill up the batch that the previous epoch ended in.
+    """
+    waiting: dict[Size | None, list[int]] = {}
+    arranged = []
+    for index in order:
+        batch = waiting.setdefault(sizes[index], [])
+        batch.append(index)
+        if len(batch) == batch_size:
+            arranged += waiting.pop(sizes[index])
+    arranged += [index for batch in waiting.values() for index in batch]
+    cut = max(0, len(arranged) - lead)
+    return arranged[cut:] + arranged[:cut]

@@ -2,16 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from diffusion_rl.config.data import FolderConfig, ImagesConfig, PairsConfig, ShapesConfig, WebDatasetConfig
+from diffusion_rl import redaction
+from diffusion_rl.config.data import (
+    FolderConfig,
+    ImagesConfig,
+    PairsConfig,
+    ShapesConfig,
+    WebDatasetConfig,
+    sets_the_shape,
+)
 from diffusion_rl.data.base import Captions, ImageData
+from diffusion_rl.data.buckets import Buckets
 from diffusion_rl.data.examples import Example
-from diffusion_rl.data.folder import scan_folder
 from diffusion_rl.data.listed import ListedData
 from diffusion_rl.data.pairs import read_pairs
+from diffusion_rl.data.scanning import scan_folder
 from diffusion_rl.data.shapes import draw_shapes
 from diffusion_rl.data.streamed import StreamedData
 from diffusion_rl.errors import InputError
@@ -20,42 +31,78 @@ from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.parallel.processes import Processes
 
+log = redaction.logger(__name__)
+
+_FIRST_PICTURES = 32
+
 
 def open_images(
     config: ImagesConfig, model: DiffusionModel, seed: int, processes: Processes, captions: Captions
 ) -> ImageData:
     """The data, at the model's size. Data that cannot drive the model is refused now rather than in training."""
-    data = _open(config, model, seed, processes, captions)
-    model.with_embeddings(to_inputs([next(data.read("train"))]))
+    for name in ("caption", "caption_column", "caption_lines"):
+        if captions == "ignored" and getattr(config, name, None) is not None:
+            raise InputError(f"data.{name} has no effect, because the data's captions are not used")
+    if config.buckets and model.family.has_fixed_size:
+        raise InputError("data.buckets does not apply to a cascade, whose sizes are part of its architecture")
+    size = model.default_size
+    buckets = Buckets.around(size, model.side_multiple) if config.buckets else Buckets.only(size)
+    data = _open(config, model, buckets, seed, processes, captions)
+
+    if isinstance(config, FolderConfig) and isinstance(data, ListedData):  # whose pictures have all been looked at
+        _report_sizes(config, buckets, data.parts["train"], "pictures")
+        first = [next(data.read("train"))] if model.embedding_dim or config.preprocessing else []
+    else:
+        first = list(islice(data.read("train"), _FIRST_PICTURES))
+        _report_sizes(config, buckets, first, "first pictures")
+        _check_masks(config, first)
+    if first:
+        model.with_embeddings(to_inputs(first[:1]))
     for encoder in model.text.values():
-        for caption in data.captions or []:
+        for caption in dict.fromkeys(data.captions or []):
             encoder.expand(caption)
     return data
 
 
 def _open(
-    config: ImagesConfig, model: DiffusionModel, seed: int, processes: Processes, captions: Captions
+    config: ImagesConfig, model: DiffusionModel, buckets: Buckets, seed: int, processes: Processes, captions: Captions
 ) -> ImageData:
-    for name in ("caption", "caption_column"):
-        if captions == "ignored" and getattr(config, name, None) is not None:
-            raise InputError(f"data.{name} has no effect, because the data's captions are not used")
-    size = model.default_size
     if isinstance(config, WebDatasetConfig):
         if config.embeddings and not model.embedding_dim:
             raise InputError("data.embeddings has no effect, because the model reads no image embedding")
-        return StreamedData(config, size, seed, processes, captions, model.embedding_dim)
+        return StreamedData(config, buckets, seed, processes, captions, model.embedding_dim)
     if isinstance(config, ShapesConfig):
-        return ListedData(draw_shapes(config, seed), config, size, seed, processes)
+        return ListedData(draw_shapes(config, seed), config, buckets, seed, processes)
     if isinstance(config, PairsConfig):
-        return ListedData(read_pairs(config, captions == "required"), config, size, seed, processes)
+        return ListedData(read_pairs(config, captions == "required"), config, buckets, seed, processes)
     assert isinstance(config, FolderConfig)
-    data = ListedData(scan_folder(config, captions != "ignored", processes), config, size, seed, processes)
+    data = ListedData(scan_folder(config, captions != "ignored", processes), config, buckets, seed, processes)
     if captions == "required" and config.caption is None and not any(data.captions or []):
         raise InputError(
             f"{config.path}: no image has a caption; looked for NAME.txt beside each, metadata.jsonl and "
-            "metadata.csv. data.caption gives them all one"
+            "metadata.csv. data.caption gives them all one, and data.caption_column names a table's column"
         )
     return data
+
+
+def _report_sizes(config: ImagesConfig, buckets: Buckets, examples: Sequence[Example], counted: str) -> None:
+    if not any(sets_the_shape(transform) for transform in config.preprocessing):
+        originals = [Size(example.geometry.height, example.geometry.width) for example in examples if example.geometry]
+        buckets.report("data", originals, counted)
+
+
+def _check_masks(config: ImagesConfig, first: Sequence[Example]) -> None:
+    if getattr(config, "masks", False) and all(example.mask is None for example in first):
+        log.warning("data.masks is set, but none of the first %d samples has a KEY.mask.png", len(first))
+
+
+def to_masks(examples: Sequence[Example]) -> Tensor | None:
+    """[B, 1, H, W] in [0, 1], which is 1 all over for a picture with no mask. None if no picture has one."""
+    present = [example.mask for example in examples if example.mask is not None]
+    if not present:
+        return None
+    masks = [np.full_like(present[0], 255) if example.mask is None else example.mask for example in examples]
+    return torch.from_numpy(np.stack(masks))[:, None] / 255
 
 
 def to_inputs(examples: Sequence[Example]) -> Inputs:

@@ -11,6 +11,9 @@ from diffusion_rl.config.data import PairsConfig
 from diffusion_rl.data import metadata
 from diffusion_rl.data.examples import BrokenSamples, Example
 from diffusion_rl.data.folder import Folder
+from diffusion_rl.data.hub_sets import local_copy, training_files
+from diffusion_rl.data.pick_a_pic import parquet_pairs
+from diffusion_rl.data.tables import object_rows
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import hash_texts, sha256
 from diffusion_rl.io.text import clean_line
@@ -23,16 +26,14 @@ _KEYS = ("prompt", "chosen", "rejected")
 
 def read_pairs(config: PairsConfig, needs_prompts: bool) -> list[Example]:
     """Every pair that is not a tie. Pictures are not decoded until they are needed."""
-    path = Path(config.path)
+    path = local_copy(config.path)
     if not path.exists():
         raise InputError(f"data.path: {path} does not exist")
     needs_prompts = needs_prompts and config.caption is None
-    tables = [path] if path.is_file() else sorted(path.rglob("[!.]*.parquet"))
+    tables = [path] if path.is_file() else training_files(path, [".parquet"])
     if (path / _TABLE).is_file():
         pairs, ties = _folder_pairs(path, needs_prompts, BrokenSamples(config.path, config.max_broken))
     elif tables:
-        from diffusion_rl.data.parquet import parquet_pairs  # slow to import
-
         pairs, ties = parquet_pairs(tables, needs_prompts)
     else:
         raise InputError(f"{path} has neither a {_TABLE} with {', '.join(_KEYS)} nor .parquet files")
@@ -47,7 +48,7 @@ def read_pairs(config: PairsConfig, needs_prompts: bool) -> list[Example]:
 def _folder_pairs(path: Path, needs_prompts: bool, broken: BrokenSamples) -> tuple[list[Example], int]:
     """The pairs, and the number of ties, which are the rows that name one picture twice."""
     folder = Folder(path)
-    rows = list(metadata.json_rows(path / _TABLE))
+    rows = object_rows(path / _TABLE)
     required = _KEYS if needs_prompts else _KEYS[1:]
     pairs = []
     ties = 0

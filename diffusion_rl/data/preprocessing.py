@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from PIL import Image
 from torchvision.transforms import v2
-from torchvision.tv_tensors import BoundingBoxes
+from torchvision.tv_tensors import BoundingBoxes, Mask
 
 from diffusion_rl.config.data import Transform
 from diffusion_rl.io.images import Size
@@ -28,13 +28,16 @@ def to_torchvision(transform: Transform) -> v2.Transform:
     return getattr(v2, transform.type)(**transform.model_dump(exclude={"type"}))
 
 
-def apply_transforms(image: Image.Image, transforms: list[v2.Transform]) -> tuple[Image.Image, Geometry]:
+def apply_transforms(
+    image: Image.Image, mask: Image.Image | None, transforms: list[v2.Transform]
+) -> tuple[Image.Image, Image.Image | None, Geometry]:
     """Apply torchvision transforms. A box around the whole picture goes through them too, and shows the crop."""
     corners = torch.tensor([[0, 0, image.width, image.height]], dtype=torch.float32)
     outline = BoundingBoxes(corners, format="XYXY", canvas_size=(image.height, image.width), clamping_mode=None)
-    transformed, outline = v2.Compose(transforms)(image, outline)
+    transformed, outline, moved_mask = v2.Compose(transforms)(image, outline, Mask(mask) if mask else None)
     left_edge, top_edge, _, _ = outline[0].tolist()
-    return transformed, Geometry(image.height, image.width, top=round(-top_edge), left=round(-left_edge))
+    geometry = Geometry(image.height, image.width, top=round(-top_edge), left=round(-left_edge))
+    return transformed, v2.functional.to_pil_image(moved_mask) if mask else None, geometry
 
 
 def fit(image: Image.Image, geometry: Geometry, size: Size) -> tuple[Image.Image, Geometry]:

@@ -1,16 +1,21 @@
 """Prompt lists: the DDPO paper's (Black et al. 2023), and users' files."""
 
+import csv
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from diffusion_rl import redaction
 from diffusion_rl.config.data import PromptsConfig
 from diffusion_rl.config.messages import nearest
-from diffusion_rl.config.parsing import parse_json
-from diffusion_rl.data.metadata import json_lines
+from diffusion_rl.data import tables
+from diffusion_rl.data.hub_sets import local_copy, training_files
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.text import clean_line, read_text
 from diffusion_rl.vision.loading import imagenet_labels
+
+log = redaction.logger(__name__)
 
 SIMPLE_ANIMALS = """cat dog horse monkey rabbit zebra spider bird sheep deer cow goat lion tiger bear raccoon fox wolf
 lizard beetle ant butterfly fish shark whale dolphin squirrel mouse rat snake turtle frog chicken duck goose bee pig
@@ -18,8 +23,8 @@ turkey fly llama camel bat gorilla hedgehog kangaroo""".split()  # noqa: SIM905
 ACTIVITIES = ["washing the dishes", "riding a bike", "playing chess"]
 
 _IMAGENET = {"imagenet_animals": slice(398), "imagenet_dogs": slice(151, 269), "imagenet_all": slice(1000)}
-_PROMPT_KEYS = ("prompt", "text", "caption")
-_FORMATS = "a .json file holds one list of prompts, and a .jsonl file one object a line"
+_BUILT_IN = ["simple_animals", "nouns_activities", *_IMAGENET]
+_PROMPT_COLUMNS = ("prompt", "text", "caption", "prompts", "captions")
 
 
 class PromptWithFields(str):
@@ -31,6 +36,8 @@ class PromptWithFields(str):
 def load_prompts(config: PromptsConfig) -> list[str]:
     if config.source is None:
         return list(config.prompts or [])
+    if config.column and config.source in _BUILT_IN:
+        raise InputError(f"data.column has no effect, because {config.source} is a built-in list")
     if config.source == "simple_animals":
         return SIMPLE_ANIMALS
     if config.source in _IMAGENET:
@@ -40,60 +47,63 @@ def load_prompts(config: PromptsConfig) -> list[str]:
         activities = read_lines(config.activities) if config.activities else ACTIVITIES
         subjects = [with_article(noun) for noun in nouns]
         return [f"{subject} {activity}" for subject in subjects for activity in activities]
-    if not Path(config.source).exists():
-        hint = nearest(config.source, ["simple_animals", "nouns_activities", *_IMAGENET])
+    path = local_copy(config.source)
+    if not path.exists():
+        hint = nearest(config.source, _BUILT_IN)
         raise InputError(f"data.source: {config.source} is neither a file nor a built-in list{hint}")
-    return _read_prompt_file(config.source)
+    files = training_files(path, [*tables.SUFFIXES, ".txt"]) if path.is_dir() else [path]
+    if not files:
+        raise InputError(f"data.source: {config.source} is a folder with no table of prompts")
+    if path.is_dir():
+        log.info("%s: prompts are read from %s", config.source, ", ".join(file.name for file in files[:5]))
+    return [prompt for file in files for prompt in _read_prompt_file(file, config.column)]
 
 
-def _read_prompt_file(path: str) -> list[str]:
-    suffix = Path(path).suffix.lower()
-    if suffix not in (".jsonl", ".json"):
+def _read_prompt_file(path: Path, column: str | None) -> Sequence[str]:
+    wanted = (column,) if column else _PROMPT_COLUMNS
+    if path.suffix.lower() not in tables.SUFFIXES:
+        if column:
+            raise InputError(f"data.column has no effect, because {path} is read as one prompt a line")
         return read_lines(path)
-    rows = json_lines(Path(path)) if suffix == ".jsonl" else _json_rows(path)
+    try:
+        rows = tables.read_rows(path, wanted)
+    except tables.NoHeaderError as error:
+        return _headless_lines(path, error, column)
     if not rows:
         raise InputError(f"{path} holds no prompts")
-    prompt_key = _prompt_key(list(rows.values()))
-    return [_prompt_of(row, prompt_key, where) for where, row in rows.items()]
+    # One column serves the whole file, so that a `text` field never stands in for one row's missing `prompt`.
+    columns = dict.fromkeys(name for row in rows if isinstance(row.cells, dict) for name in row.cells)
+    prompt_key = tables.find_column(columns, wanted) or wanted[0]
+    return [_prompt_of(row.cells, prompt_key, row.where) for row in rows]
 
 
-def _json_rows(path: str) -> dict[str, Any]:
-    """Return each row under its place in the file, as messages name it."""
-    text = read_text(path)
-    try:
-        entries = parse_json(text, finite=False)
-    except ValueError as error:
-        raise InputError(f"{path}: {error}; {_FORMATS}") from None
-    if not isinstance(entries, list):
-        raise InputError(f"{path} is not a list; {_FORMATS}")
-    return {f"{path}, entry {number}": entry for number, entry in enumerate(entries, start=1)}
-
-
-def _prompt_key(rows: list[Any]) -> str:
-    """Choose one key for the whole file, so that a `text` field never stands in for one row's missing `prompt`."""
-    names = dict.fromkeys(name for row in rows if isinstance(row, dict) for name in row)
-    for wanted in _PROMPT_KEYS:
-        for name in names:
-            if name.lower() == wanted:
-                return name
-    return _PROMPT_KEYS[0]
+def _headless_lines(path: Path, error: InputError, column: str | None) -> list[str]:
+    """A list that was merely saved as .csv is read line by line, unless all of its lines look like rows."""
+    lines = [line for line in read_text(path).split("\n") if line.strip()]
+    widths = ({len(cells) for cells in csv.reader(lines, delimiter=mark)} for mark in ",;\t")
+    if column or any(len(found) == 1 and found != {1} for found in widths):
+        raise InputError(f"{error}; data.column names another, and a .txt file is read as one prompt a line")
+    log.warning("%s, so each line is a prompt", error)
+    return read_lines(path)
 
 
 def _prompt_of(row: Any, prompt_key: str, where: str) -> PromptWithFields:
     fields = dict(row) if isinstance(row, dict) else {prompt_key: row}
     if prompt_key not in fields:
-        raise InputError(f'{where}: needs the key "{prompt_key}", but has {", ".join(fields) or "none"}')
+        raise InputError(
+            f'{where}: needs the key "{prompt_key}", but has {", ".join(fields) or "none"}; data.column names another'
+        )
     text = fields.pop(prompt_key)
     if not isinstance(text, str):
-        raise InputError(f"{where}: the prompt {json.dumps(text):.80} is not text")
+        raise InputError(f"{where}: the prompt {json.dumps(text, default=str):.80} is not text")
     prompt = PromptWithFields(clean_line(text, where))
     if not prompt:
         raise InputError(f"{where}: the prompt is empty")
-    prompt.fields = fields
+    prompt.fields = json.loads(json.dumps(fields, default=str))  # a parquet file may hold dates
     return prompt
 
 
-def read_lines(path: str) -> list[str]:
+def read_lines(path: str | Path) -> list[str]:
     """Return the lines of a file that are not blank."""
     lines = read_text(path).split("\n")
     cleaned = [clean_line(line, f"{path}, line {number}") for number, line in enumerate(lines, start=1)]

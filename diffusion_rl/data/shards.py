@@ -12,7 +12,7 @@ from braceexpand import braceexpand
 
 from diffusion_rl import limits, redaction
 from diffusion_rl.data.examples import Example
-from diffusion_rl.data.tars import READ_ERRORS, BadEndError, Sample, read_samples
+from diffusion_rl.data.tars import READ_ERRORS, BadEndError, CaptionReader, Sample, read_samples
 from diffusion_rl.data.transfer import is_local, is_pipe, why_missing
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import hash_texts
@@ -52,12 +52,12 @@ class Shards:
             self._refuse_if_too_many(checked)
             log.warning("%s", self._describe_missing(checked))
 
-    def read(self, url: str, read_captions: bool) -> Iterator[Sample]:
+    def read(self, url: str, captions: CaptionReader | None) -> Iterator[Sample]:
         """Yield a shard's samples. A missing or damaged shard ends with one sample that has an error."""
         name = redact_location(url)
         is_empty = True
         try:
-            for sample in read_samples(url, read_captions):
+            for sample in read_samples(url, captions):
                 is_empty = False
                 yield sample
         except READ_ERRORS as error:

@@ -11,14 +11,14 @@ from typing import Any
 from diffusion_rl import redaction
 from diffusion_rl.config.data import WebDatasetConfig
 from diffusion_rl.data.base import Captions, ImageData, first_filled, split
+from diffusion_rl.data.buckets import Buckets
 from diffusion_rl.data.embeddings import Embeddings, MissingEmbeddingError
 from diffusion_rl.data.examples import BrokenSamples, Example, ExampleLoader, Position
 from diffusion_rl.data.shards import Shards
-from diffusion_rl.data.tars import Sample, count_images
+from diffusion_rl.data.tars import CaptionReader, Sample, count_images
 from diffusion_rl.data.transfer import is_local
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import derive_seed
-from diffusion_rl.io.images import Size
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.redaction import redact_location
 
@@ -61,17 +61,19 @@ class StreamedData(ImageData):
     def __init__(
         self,
         config: WebDatasetConfig,
-        size: Size,
+        buckets: Buckets,
         seed: int,
         processes: Processes,
         captions: Captions,
         embedding_dim: int | None,
     ) -> None:
         self.config = config
-        self.size = size
+        self.buckets = buckets
         self.seed = seed
         self.processes = processes
         self.needs_captions = captions
+        reads_captions = captions != "ignored" and config.caption is None
+        self.caption_reader = CaptionReader(config.caption_column, config.caption_lines) if reads_captions else None
         self.source = redact_location(config.patterns[0])
         self.shards = Shards(config.patterns, config.max_broken)
         self.parts = split(self.shards.urls, config.splits, seed, "shards")
@@ -91,7 +93,7 @@ class StreamedData(ImageData):
         return max(1, sum(count_images(path) for path in self.parts["train"]))
 
     def batches(self, step: int, batch_size: int, skip: Container[Any] = ()) -> Iterator[list[Example]]:
-        loader = ExampleLoader(self.config.preprocessing, self.size, (self.seed, self.processes.rank))
+        loader = ExampleLoader(self.config.preprocessing, self.buckets, (self.seed, self.processes.rank))
         tally = _Tally(self.source, self.config.max_broken)
         examples = tally.usable(loader.stream(self._endless(self.position, tally), self.config.workers))
         own_batch_size = len(self.processes.shard(range(batch_size)))
@@ -101,13 +103,13 @@ class StreamedData(ImageData):
             self.position = Position(last.block, last.offset + 1)
             yield batch
 
-    def read(self, *splits: str) -> Iterator[Example]:
+    def read(self, *splits: str, buckets: Buckets | None = None) -> Iterator[Example]:
         urls = first_filled(self.parts, splits)
         if not urls:
             return iter(())
         tally = _Tally(self.source, self.config.max_broken)
         records = chain.from_iterable(self._records(url, tally) for url in urls)
-        return tally.usable(ExampleLoader(self.config.preprocessing, self.size).stream(records))
+        return tally.usable(ExampleLoader(self.config.preprocessing, buckets or self.buckets).stream(records))
 
     def fingerprints(self) -> dict[str, str]:
         return {"the shards": self.shards.fingerprint()}
@@ -168,8 +170,7 @@ class StreamedData(ImageData):
         return urls[first : first + SHARDS_A_BLOCK]
 
     def _records(self, url: str, tally: _Tally) -> Iterator[Example]:
-        read_captions = self.needs_captions != "ignored" and self.config.caption is None
-        for sample in self.shards.read(url, read_captions):
+        for sample in self.shards.read(url, self.caption_reader):
             if sample.takes_a_place:
                 yield self._with_conditions(sample, url)
             elif sample.example.error:
@@ -180,10 +181,14 @@ class StreamedData(ImageData):
         example = sample.example
         if example.error:
             return example
+        if not self.config.masks:
+            example = replace(example, mask_content=None)
         if self.config.caption is not None:
             example = replace(example, caption=self.config.caption)
         if self.needs_captions == "required" and example.caption is None:
-            return Example(example.name, error=f"{example.name}: no .txt caption")
+            return Example(
+                example.name, error=f"{example.name}: no .txt caption, nor one in a .json (see data.caption_column)"
+            )
         if self.embeddings is None:
             return example
         try:

@@ -11,9 +11,12 @@ import torch
 
 from diffusion_rl.config.data import FolderConfig
 from diffusion_rl.data.examples import BrokenSamples, Example, ExampleLoader, batched
-from diffusion_rl.data.folder import Folder, images_among, list_files, scan_folder
+from diffusion_rl.data.folder import Folder, images_among, list_files
+from diffusion_rl.data.layouts import without_labels
 from diffusion_rl.data.loading import to_inputs
+from diffusion_rl.data.scanning import scan_folder
 from diffusion_rl.data.shards import Shards, check_pipes
+from diffusion_rl.data.tars import CaptionReader
 from diffusion_rl.data.transfer import is_local
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.measure import ImageSet
@@ -43,7 +46,8 @@ class ImageSource:
             if tars and not images_among(list_files(path)):
                 self.shards = Shards(tars, _MAX_BROKEN)
             else:
-                self.files = list(Folder(path).images.values())
+                images = Folder(path).images
+                self.files = [images[name] for name in without_labels(images)]
         else:
             is_pattern = "{" in location or "*" in location
             if is_local(location) and not is_pattern and not path.exists():
@@ -65,7 +69,9 @@ class ImageSource:
         """Yield the examples undecoded."""
         if self.shards:
             for url in self.shards.urls:
-                yield from (sample.example for sample in self.shards.read(url, self.captions))
+                yield from (
+                    sample.example for sample in self.shards.read(url, CaptionReader() if self.captions else None)
+                )
         elif self.captions:
             yield from scan_folder(FolderConfig(type="folder", path=self.location), read_captions=True)
         else:
@@ -81,12 +87,12 @@ class ImageSource:
             place = turn * size
             total = len(self.files) or max(_LEAST_SAMPLES_FOR_A_SHARE, place)
             # Only neighbours of one size can be stacked.
-            for geometry, examples in groupby(loader.stream(records), lambda example: example.geometry):
-                if geometry is None:
+            for shape, examples in groupby(loader.stream(records), lambda example: example.size):
+                if shape is None:
                     for example in examples:
                         broken.add(example.error or "", total)
                     continue
-                batch_size = max(1, _BATCH_PIXELS // (geometry.height * geometry.width))
+                batch_size = max(1, _BATCH_PIXELS // (shape.height * shape.width))
                 for batch in batched(examples, batch_size):
                     yield place, to_inputs(batch)
                     place += 1

@@ -22,10 +22,16 @@ class Noised(NamedTuple):
     noise: Tensor
 
 
-def distance(prediction: Tensor, target: Tensor, kind: str) -> Tensor:
-    """[B]: the mean of d^2 (l2), |d| (l1), or d^2 / 2 within 1 and |d| - 1/2 beyond (huber)."""
+def distance(prediction: Tensor, target: Tensor, kind: str, mask: Tensor | None = None) -> Tensor:
+    """[B]: the mean of d^2 (l2), |d| (l1), or d^2 / 2 within 1 and |d| - 1/2 beyond (huber).
+
+    Each place is weighted by `mask` [B, 1, H', W'], which is averaged down to the target's size.
+    """
     function = {"l2": F.mse_loss, "l1": F.l1_loss, "huber": F.huber_loss}[kind]
-    return function(prediction, target, reduction="none").flatten(1).mean(1)  # type: ignore[operator]
+    distances = function(prediction, target, reduction="none")  # type: ignore[operator]
+    if mask is not None:
+        distances = distances * F.adaptive_avg_pool2d(mask, distances.shape[-2:])
+    return distances.flatten(1).mean(1)
 
 
 def loss_weights(schedule: Schedule, gamma: float | None, scale_v: bool = False) -> Tensor:
@@ -49,15 +55,19 @@ def loss_weights(schedule: Schedule, gamma: float | None, scale_v: bool = False)
     return weights
 
 
-def denoising_error(schedule: Schedule, output: Tensor, sample: Noised, kind: str = "l2") -> Tensor:
+def denoising_error(
+    schedule: Schedule, output: Tensor, sample: Noised, kind: str = "l2", mask: Tensor | None = None
+) -> Tensor:
     """[B]: the distance between the network's prediction and its target."""
     prediction = output[:, : sample.x.shape[1]]
-    return distance(prediction, schedule.target(sample.x0, sample.noise, sample.t), kind)
+    return distance(prediction, schedule.target(sample.x0, sample.noise, sample.t), kind, mask)
 
 
-def denoising_loss(schedule: Schedule, output: Tensor, sample: Noised, weights: Tensor, kind: str) -> Tensor:
+def denoising_loss(
+    schedule: Schedule, output: Tensor, sample: Noised, weights: Tensor, kind: str, mask: Tensor | None = None
+) -> Tensor:
     """[B]: the weighted distance to the target; with a learned variance, plus 0.001 of the variational bound."""
-    loss = weights * denoising_error(schedule, output, sample, kind)
+    loss = weights * denoising_error(schedule, output, sample, kind, mask)
     if isinstance(schedule, DiscreteSchedule) and schedule.learned_variance:
         loss = loss + VARIATIONAL_WEIGHT * variational_bound(schedule, output, sample.x0, sample.x, sample.t)
     return loss

@@ -74,6 +74,14 @@ class Repository:
                     return self._download(file)
             return self._download(files[-1])
 
+    def local_path(self, file: str) -> Path | None:
+        """Where `file` is once it has been downloaded, or None if there is no such file."""
+        if Path(self.name).is_dir():
+            return Path(self.name, file) if Path(self.name, file).is_file() else None
+        with loading(f"{file} of {self.name}"), suppress(EntryNotFoundError):
+            return self._download(file).local_path
+        return None
+
     def _download(self, file: str) -> FoundFile:
         return FoundFile(file, Path(hf_hub_download(self.name, file, revision=self.revision)))
 
@@ -82,8 +90,7 @@ class Repository:
 
         Weights whose names start with one of `unused` may be missing.
         """
-        dtype_key = "torch_dtype" if kind.__module__.startswith("diffusers") else "dtype"
-        options.setdefault(dtype_key, torch.float32)
+        options.setdefault("dtype", torch.float32)
         what = f"{self.name} {subfolder}".strip()
         with loading(what):
             network, report = kind.from_pretrained(

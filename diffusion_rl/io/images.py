@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,10 @@ class Size(NamedTuple):
 
     height: int
     width: int
+
+    @classmethod
+    def of(cls, sides: int | Sequence[int]) -> "Size":
+        return cls(sides, sides) if isinstance(sides, int) else cls(*sides)
 
 
 class Box(NamedTuple):

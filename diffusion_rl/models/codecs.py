@@ -64,9 +64,9 @@ class Vae(Codec):
 
     has_latents = True
 
-    def __init__(self, network: Any, needs_fp32: bool = False) -> None:
+    def __init__(self, network: Any) -> None:
         self.network = network
-        self.needs_fp32 = needs_fp32
+        self.needs_fp32 = False
         self.channels = network.config.latent_channels
         self.downscale = 2 ** (len(network.config.block_out_channels) - 1)
         self.scale = network.config.scaling_factor
@@ -74,9 +74,15 @@ class Vae(Codec):
         self.dtype = torch.float32
 
     @classmethod
-    def load(cls, source: Source, denoiser: Any, needs_fp32: bool = False) -> "Vae":
+    def load(cls, source: Source, denoiser: Any) -> "Vae":
         """The checkpoint's VAE, whose latents must be all that the `denoiser` network reads."""
-        vae = cls(source.network(AutoencoderKL, "vae"), needs_fp32)
+        vae = cls(source.component(AutoencoderKL, "vae"))
+        if vae.network.config.latents_mean or vae.network.config.latents_std:
+            raise InputError(f"the VAE of {source.name} uses latents_mean, which is not supported for this family")
+        if source.replacement_vae and vae.channels != denoiser.config.in_channels:
+            raise InputError(
+                f"model.vae has {vae.channels} latent channels, and the model {denoiser.config.in_channels}"
+            )
         if denoiser.config.in_channels != vae.channels or denoiser.config.get("time_cond_proj_dim"):
             raise InputError(f"{source.name} is an inpainting, depth or guidance-distilled model; none is supported")
         return vae

@@ -1,6 +1,7 @@
 """The network that training changes."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +19,11 @@ class Denoiser(ABC):
     @abstractmethod
     def __call__(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
         """The output for `x` [B, C, H, W] at `t` [B]."""
+
+    @property
+    def sample_size(self) -> int | Sequence[int]:
+        """The side, or the height and width, of `x` in the images that a stock pipeline draws by default."""
+        return self.network.config.sample_size
 
     @property
     def side_multiple(self) -> int:

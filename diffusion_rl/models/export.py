@@ -16,7 +16,8 @@ from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.schedulers import stock_scheduler
 from diffusion_rl.models.source import INDEX
 from diffusion_rl.models.weights import files
-from diffusion_rl.models.weights.delta import Weights, apply_delta, is_lora, is_whole, named_weights
+from diffusion_rl.models.weights.delta import Weights, apply_delta, is_lora, is_whole
+from diffusion_rl.models.weights.foreign import read_lora
 from diffusion_rl.models.weights.lora import merge_lora
 
 MANIFEST = EXPORT_MANIFEST
@@ -42,7 +43,7 @@ def write_export(
     folder.mkdir()
     if whole:
         _write_pipeline(config, whole, folder)
-    elif config.scheduler.model_dump(exclude_none=True):
+    elif config.scheduler.model_dump(exclude_none=True) or config.model.is_single_file:
         stock_scheduler(model.scheduler_config).save_pretrained(folder / "scheduler")
     _write_adapters(delta, folder)
     if raw and not all(map(is_whole, raw)):
@@ -69,7 +70,9 @@ def _write_pipeline(config: Sections, delta: Weights, folder: Path) -> None:
     for network in model.networks.values():
         merge_lora(network)
     if config.sample.size:  # which stock pipelines read from the denoiser
-        model.denoiser.network.register_to_config(sample_size=config.sample.size // model.codec.downscale)
+        _, height, width = model.latent_shape
+        if height == width or not model.codec.has_latents:  # the latent pipelines read one side
+            model.denoiser.network.register_to_config(sample_size=height if height == width else [height, width])
 
     scheduler = stock_scheduler(model.scheduler_config)
     components = model.networks | model.conditioner.tokenizers() | {"scheduler": scheduler}
@@ -110,7 +113,7 @@ def read_adapters(folder: Path, model: DiffusionModel) -> Weights:
     """The LoRA and placeholders of an export that are not already part of its pipeline."""
     delta: Weights = {}
     if (folder / files.LORA_FILE).exists() and not read_manifest(folder)["lora_is_merged"]:
-        delta |= files.read_lora(folder / files.LORA_FILE, set(named_weights(model)))
+        delta |= read_lora(folder / files.LORA_FILE, model)
     for path in files.embedding_files(folder):
         delta |= files.read_embedding(path)
     return delta

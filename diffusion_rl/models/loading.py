@@ -2,15 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
-from diffusion_rl.config.model import CascadeArchitecture
+from diffusion_rl.config.locations import ELSEWHERE, is_safetensors, locations
+from diffusion_rl.config.model import CascadeArchitecture, ModelConfig
 from diffusion_rl.config.stage import Sections
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import seeded
 from diffusion_rl.io.images import Size
 from diffusion_rl.models.families import cascade, pixel, sd, sd3, sdxl
 from diffusion_rl.models.model import DiffusionModel
-from diffusion_rl.models.source import Source
+from diffusion_rl.models.single_file import SingleFile, check_checkpoint, guess_configs
+from diffusion_rl.models.source import INDEX, Source
+from diffusion_rl.models.weights.delta import merge_into
+from diffusion_rl.models.weights.foreign import read_lora
 
 # By the `_class_name` in model_index.json. The last three have no stock pipeline, and name our own exports.
 _FAMILIES: dict[str, Callable[[Source, Sections], DiffusionModel]] = {
@@ -33,6 +38,8 @@ def load_model(config: Sections) -> DiffusionModel:
         raise InputError(f"model.{t5_keys[0]} applies to Stable Diffusion 3 alone")
     if config.unet.lora and config.unet.lora.kohya_export and not model.family.kohya_prefixes:
         raise InputError("unet.lora.kohya_export applies to Stable Diffusion 1.x, 2.x and XL alone")
+    for lora in config.model.loras:
+        merge_into(model, read_lora(Path(lora.path), model), lora.scale)
     if config.unet.gradient_checkpointing:
         for part in model.cascade:
             part.denoiser.network.enable_gradient_checkpointing()
@@ -51,21 +58,54 @@ def _build(config: Sections) -> DiffusionModel:
 
 
 def _load_pretrained(config: Sections) -> DiffusionModel:
-    source = Source.open(config.model)
+    source = _open_source(config.model)
     pipeline = source.index().get("_class_name")
     if pipeline not in _FAMILIES:
         stock = ", ".join(name for name in _FAMILIES if name.endswith("Pipeline"))
         raise InputError(f"model.pretrained: {source.name} is a {pipeline}, which is not supported; these are: {stock}")
-    return _FAMILIES[pipeline](source, config)
+    if source.replacement_vae and not source.has("vae"):
+        raise InputError("model.vae has no effect, because the model works on pixels")
+    return replace(_FAMILIES[pipeline](source, config), source=source)
 
 
-def _resized(model: DiffusionModel, side: int) -> DiffusionModel:
-    size = Size(side, side)
+def _open_source(config: ModelConfig) -> Source:
+    assert config.pretrained
+    for key, location in locations(config, "model"):
+        if location.startswith(ELSEWHERE) and key != "model.embeddings":
+            raise InputError(
+                f"{key} is a local file or folder named {Path(location).name}, whose place the export does "
+                f"not record; give it with --set {key}=PATH"
+            )
+    if config.is_single_file:
+        check_checkpoint(config.pretrained)
+        configs = config.config or guess_configs(config.pretrained)
+        return SingleFile(configs, None, config.variant, _replacement_vae(config, configs), config.pretrained)
+
+    folder = Path(config.pretrained)
+    if folder.is_file():
+        raise InputError(f"model.pretrained: {folder} is a single file, but no .safetensors one; convert it first")
+    if config.revision and folder.is_dir():
+        raise InputError(f"model.revision does not apply to the folder {folder}")
+    if not (folder / INDEX).exists() and any(folder.glob("*.json")):
+        raise InputError(
+            f"model.pretrained: {config.pretrained} has no {INDEX}, so it is not a diffusers pipeline. "
+            "To start from a run or an exported LoRA, name its base model here and the folder in load.path"
+        )
+    return Source(config.pretrained, config.revision, config.variant, _replacement_vae(config, config.pretrained))
+
+
+def _replacement_vae(config: ModelConfig, configs: str) -> Source | None:
+    if config.vae is None:
+        return None
+    return SingleFile(configs, file=config.vae) if is_safetensors(config.vae) else Source(config.vae)
+
+
+def _resized(model: DiffusionModel, sides: int | list[int]) -> DiffusionModel:
+    size = Size.of(sides)
     if size == model.default_size:
         return model
     if model.family.has_fixed_size:
         raise InputError("sample.size does not apply to a cascade, whose sizes are part of its architecture")
-    multiple = model.codec.downscale * model.denoiser.side_multiple
-    if side % multiple:
-        raise InputError(f"sample.size = {side}: this model needs a multiple of {multiple}")
+    if any(side % model.side_multiple for side in size):
+        raise InputError(f"sample.size = {sides}: this model needs a multiple of {model.side_multiple}")
     return replace(model, configured_size=size)

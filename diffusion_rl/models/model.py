@@ -13,6 +13,7 @@ from diffusion_rl.models.conditioner import Augmentation, Conditioner
 from diffusion_rl.models.denoiser import Denoiser
 from diffusion_rl.models.inputs import Condition, Inputs
 from diffusion_rl.models.schedulers import build_schedule
+from diffusion_rl.models.source import Source
 from diffusion_rl.models.text.clip import ClipEncoder
 from diffusion_rl.parallel.precision import at_least_fp32, autocast
 
@@ -44,6 +45,7 @@ class DiffusionModel:
     configured_size: Size | None = None
     previous: "DiffusionModel | None" = None
     """In a cascade, the model whose images this one enlarges."""
+    source: Source | None = None
 
     def __post_init__(self) -> None:
         self.schedule = build_schedule(self.scheduler_config)
@@ -77,8 +79,13 @@ class DiffusionModel:
     @property
     def default_size(self) -> Size:
         """The size of a batch that names none: `sample.size`, or else the checkpoint's."""
-        side = self.denoiser.network.config.sample_size * self.codec.downscale
-        return self.configured_size or Size(side, side)
+        height, width = Size.of(self.denoiser.sample_size)
+        return self.configured_size or Size(height * self.codec.downscale, width * self.codec.downscale)
+
+    @property
+    def side_multiple(self) -> int:
+        """An image's height and width must be multiples of this."""
+        return self.codec.downscale * self.denoiser.side_multiple
 
     @property
     def latent_shape(self) -> tuple[int, int, int]:

@@ -45,6 +45,7 @@ _UNSUPPORTED = (
     "shift_terminal",
     "sigma_data",
 )
+_OTHER_GRIDS = ("use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas", "stochastic_sampling")
 _STOCK_NAMES = {"quadratic": "scaled_linear", "cosine": "squaredcos_cap_v2"}
 _BETA_KEYS = {"beta_schedule", "beta_start", "beta_end", "num_train_timesteps"}
 
@@ -66,6 +67,9 @@ def resolve_scheduler(saved: dict[str, Any], settings: SchedulerConfig) -> dict[
     for name in _UNSUPPORTED:
         if saved.get(name):
             raise InputError(f"the checkpoint's scheduler uses {name}, which is not supported")
+    for name in _OTHER_GRIDS if is_flow(saved) else ():
+        if saved.get(name):
+            raise InputError(f"the checkpoint's flow scheduler uses {name}, which is not supported")
     changes = settings.model_dump(exclude_none=True)
     if is_flow(saved) or settings.prediction_type == "flow":
         return _changed_flow(saved, changes)

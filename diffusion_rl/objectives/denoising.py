@@ -80,5 +80,6 @@ class DenoisingLoss:
             t = model.schedule.training_timesteps()[timestep_indices].to(model.device)
             sample = noised(model.schedule, x0, t, generators, self.offset_noise, self.input_perturbation)
             output = model.forward(sample.x, t, model.condition(inputs, augmentation, self.cache_prompts))
-            losses.append(denoising_loss(model.schedule, output, sample, weights.to(model.device), self.distance))
+            on_device = weights.to(model.device)
+            losses.append(denoising_loss(model.schedule, output, sample, on_device, self.distance, images.weights))
         return torch.stack(losses).sum(0)

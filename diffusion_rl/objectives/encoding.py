@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from diffusion_rl.config.data import FolderConfig, ImagesConfig
+from diffusion_rl.config.data import FolderConfig, ImagesConfig, StoredImagesConfig
 from diffusion_rl.data.examples import Example
 from diffusion_rl.data.latents import LatentCache
-from diffusion_rl.data.loading import to_inputs
+from diffusion_rl.data.loading import to_inputs, to_masks
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.gaussian import Gaussian
 from diffusion_rl.models.inputs import Inputs
@@ -19,6 +20,8 @@ class EncodedImages(NamedTuple):
     inputs: Inputs
     posteriors: dict[DiffusionModel, Gaussian]
     """Over clean samples, for each trained model of the cascade."""
+    weights: Tensor | None = None
+    """[B, 1, H, W], at any scale: how much each place counts in the loss."""
 
 
 class ImageEncoder:
@@ -28,10 +31,12 @@ class ImageEncoder:
         self.model = model
         self.parts = parts
         self.cache = None
+        self.unmasked_weight = config.unmasked_weight if isinstance(config, StoredImagesConfig) else 1.0
         folder = config.cache_dir if isinstance(config, FolderConfig) else None
         is_repeatable = all(step.type in ("Resize", "CenterCrop") for step in config.preprocessing)
         if model.codec.has_latents and is_repeatable:
-            self.cache = LatentCache(model, repr(config.preprocessing), folder)
+            settings = repr(config.preprocessing) + (" in buckets" if config.buckets else "")
+            self.cache = LatentCache(model, settings, folder)
         elif folder:
             raise InputError("data.cache_dir has no effect, because the model has no VAE or preprocessing is random")
 
@@ -39,10 +44,16 @@ class ImageEncoder:
     def encode(self, examples: Sequence[Example]) -> EncodedImages:
         inputs = self.model.with_embeddings(to_inputs(examples))
         assert inputs.images is not None
-        return EncodedImages(inputs, {part: part.encode(inputs.images) for part in self.parts})
+        posteriors = {part: part.encode(inputs.images) for part in self.parts}
+        return EncodedImages(inputs, posteriors, self._weights(to_masks(examples)))
 
     def encode_cached(self, examples: Sequence[Example]) -> EncodedImages:
         if self.cache is None or not all(example.digest for example in examples):
             return self.encode(examples)
-        inputs, posterior = self.cache(examples)
-        return EncodedImages(inputs, {self.model: posterior})
+        inputs, posterior, masks = self.cache(examples)
+        return EncodedImages(inputs, {self.model: posterior}, self._weights(masks))
+
+    def _weights(self, masks: Tensor | None) -> Tensor | None:
+        if masks is None:
+            return None
+        return (self.unmasked_weight + (1 - self.unmasked_weight) * masks).to(self.model.device)

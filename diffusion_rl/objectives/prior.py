@@ -36,7 +36,7 @@ def class_images(prior: PriorConfig, config: Stage, model: DiffusionModel, proce
                 if number in missing:
                     save_png(image, Path(prior.path, _file_name(number)))
     processes.wait()
-    folder = FolderConfig(type="folder", path=prior.path, caption=prior.prompt)
+    folder = FolderConfig(type="folder", path=prior.path, caption=prior.prompt, layout="plain")
     return open_images(folder, model, config.seed + 1, processes, "required")
 
 

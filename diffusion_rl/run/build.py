@@ -65,7 +65,7 @@ def configured_delta(config: Sections, model: DiffusionModel) -> Weights:
     if config.model.pretrained and Path(config.model.pretrained, MANIFEST).exists():
         delta = read_adapters(Path(config.model.pretrained), model)
     for path in config.model.embeddings:
-        embedding = read_embedding(Path(path))
+        embedding = read_embedding(Path(path), lambda name: any(clip.is_word(name) for clip in model.text.values()))
         if embedding.keys() & delta.keys():
             raise InputError(f"model.embeddings: the placeholder in {path} is loaded twice")
         delta |= embedding

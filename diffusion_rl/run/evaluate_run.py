@@ -169,7 +169,7 @@ def _without_a_start(settings: EvaluateConfig, request: EvaluationRequest, has_r
         return settings
     if request.options.keys() & {"metrics", "features"}:
         raise InputError(
-            "this export has no base model here to compare with; give it with --set model.pretrained=FOLDER, "
+            "this export has no base model here to compare with; give it with --set model.pretrained=PATH, "
             "evaluate the run's folder, or give --real for fid and kid"
         )
     return settings.model_copy(update={"metrics": []})

@@ -25,7 +25,7 @@ from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.loading import load_model
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.blend import blend
-from diffusion_rl.models.weights.delta import LORA_ALPHA, Weights, apply_delta, named_weights
+from diffusion_rl.models.weights.delta import LORA_ALPHA, Weights, apply_delta, lora_factors, named_weights
 from diffusion_rl.parallel.strategy import Parallel
 from diffusion_rl.run.build import base_fingerprints, place_model
 from diffusion_rl.run.environment import launched
@@ -36,7 +36,14 @@ from diffusion_rl.sampling.images import generate
 
 log = redaction.logger(__name__)
 
-_SETTABLE = ("model.pretrained", "sample.previews", "unet.lora.kohya_export")
+_SETTABLE = (
+    "model.pretrained",
+    "model.config",
+    "model.vae",
+    "model.loras",
+    "sample.previews",
+    "unet.lora.kohya_export",
+)
 
 
 @dataclass(frozen=True)
@@ -128,7 +135,9 @@ def _with_lora_shape(config: Config, start: Weights, delta: Weights) -> Config:
     lora = config.unet.lora
     if lora is None or delta[LORA_ALPHA] == start[LORA_ALPHA]:
         return config
-    doubled = lora.model_copy(update={"rank": 2 * lora.rank, "alpha": float(delta[LORA_ALPHA])})
+    factors = next(iter(lora_factors(delta).values()))
+    first = next(iter(factors.values()))
+    doubled = lora.model_copy(update={"rank": first.rank, "alpha": first.alpha if lora.alpha else None})
     return config.model_copy(update={"unet": config.unet.model_copy(update={"lora": doubled})})
 
 

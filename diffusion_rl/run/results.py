@@ -81,7 +81,8 @@ def exported_config(export: Path, recorded: dict[str, Any]) -> Config:
     """The config that loads the export's model: a whole model is its own checkpoint."""
     raw = deepcopy(recorded)
     if has_pipeline(export):
-        raw["model"] |= {"pretrained": str(export), "revision": None}
+        raw["model"] |= {"pretrained": str(export), "config": None, "revision": None, "variant": None}
+        raw["model"] |= {"vae": None, "loras": []}  # which are part of it
         raw["unet"]["architecture"] = None
         raw["scheduler"] = {}
     return validate(Config, raw, str(export / MANIFEST))

@@ -4,17 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from diffusion_rl import redaction
-from diffusion_rl.config.changes import check_resumable, keep_evaluation_sampler
+from diffusion_rl.config.changes import check_resumable, keep_evaluation_sampler, keep_folder_layout
 from diffusion_rl.config.loading import validate
 from diffusion_rl.config.root import Config
 from diffusion_rl.config.stage import Stage
-from diffusion_rl.engine.checkpoints import Checkpoint, Checkpoints
+from diffusion_rl.engine.checkpoints import INDEX, Checkpoint, Checkpoints
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import cache_folder
 from diffusion_rl.io.run_folder import RunFolder
 from diffusion_rl.models.export import MANIFEST, has_pipeline, read_manifest
 from diffusion_rl.models.model import DiffusionModel
-from diffusion_rl.models.weights.delta import Weights
+from diffusion_rl.models.weights.delta import Weights, describe_lora, lora_factors
+from diffusion_rl.models.weights.foreign import lora_files, read_lora
 from diffusion_rl.run.build import DeltaSource
 from diffusion_rl.run.inputs import is_where_a_run_writes, run_folders
 from diffusion_rl.run.results import latest_checkpoint, open_result
@@ -63,6 +64,8 @@ def _earlier_run(config: Config, resume: bool, overwrite: bool) -> Path | None:
         earlier = _load_path(config)
         if not earlier.exists() and earlier.resolve() != own.resolve():
             raise InputError(f"load.path: {earlier} does not exist")
+        if config.load.path and is_foreign_lora(earlier):
+            raise InputError(f"load.path: {earlier} is a LoRA, which cannot be resumed; leave out load.resume")
     in_place = earlier is not None and _is_part_of_the_run(earlier, config)
     if overwrite and in_place:
         raise InputError("--overwrite would delete the run that is being resumed")
@@ -107,7 +110,7 @@ def _check_nothing_was_exported(folder: Path) -> None:
 def _resumed(stage: Stage, checkpoint: Checkpoint | None) -> Stage:
     if checkpoint is None:
         return stage
-    saved = checkpoint.config()
+    stage, saved = keep_folder_layout(stage, checkpoint.config())
     stage = keep_evaluation_sampler(stage, saved)
     check_resumable(saved, stage, find_trainer(stage.trainer_settings).settings, str(checkpoint.path))
     _check_best_is_within_the_limit(stage, checkpoint)
@@ -173,6 +176,11 @@ def _load_path(config: Config) -> Path:
     return Path(config.load.path or config.output_dir)
 
 
+def is_foreign_lora(path: Path) -> bool:
+    is_ours = (path / MANIFEST).exists() or (path / INDEX).exists() or path.name == "checkpoints"
+    return not is_ours and not RunFolder(path).holds_a_run and bool(lora_files(path))
+
+
 def _loaded_delta(config: Config) -> DeltaSource | None:
     """What `load` gives without `resume`. It is opened only if the run does start from it."""
     if not config.load or config.load.resume:
@@ -184,6 +192,8 @@ def _loaded_delta(config: Config) -> DeltaSource | None:
             raise InputError(f"load.path is inside output_dir, where this run writes its own files: {path}")
         if has_pipeline(path):
             raise InputError(f"load.path: {path} is a whole model; name it in model.pretrained instead")
+        if is_foreign_lora(path):
+            return _foreign_lora(path, model)
         result = open_result(path)
         own = config.resolved_stages()[0]
         if result.config.model.pretrained != own.model.pretrained or result.config.scheduler != own.scheduler:
@@ -191,3 +201,10 @@ def _loaded_delta(config: Config) -> DeltaSource | None:
         return result.delta(model)
 
     return delta
+
+
+def _foreign_lora(path: Path, model: DiffusionModel) -> Weights:
+    lora = read_lora(path, model)
+    for network, layers in lora_factors(lora).items():
+        log.info("%s: a LoRA on the %s, with %s", path, network, describe_lora(layers))
+    return lora

@@ -12,6 +12,7 @@ from diffusion_rl.config.data import PromptsConfig
 from diffusion_rl.config.loading import overridden
 from diffusion_rl.config.locations import ELSEWHERE, locations
 from diffusion_rl.config.root import Config
+from diffusion_rl.data.buckets import Buckets
 from diffusion_rl.data.embeddings import load_array
 from diffusion_rl.data.examples import Example, ExampleLoader
 from diffusion_rl.data.loading import to_inputs
@@ -100,8 +101,8 @@ def _overridden(config: Config, overrides: Sequence[str]) -> Config:
     """`config` with its evaluation's sampler as the `sample` section, and `overrides` over that."""
     for assignment in overrides:
         key = assignment.partition("=")[0]
-        if not re.fullmatch(r"sample\.\w+|model\.pretrained|train\.precision", key):
-            raise InputError(f"--set {key}: only sample.*, model.pretrained and train.precision apply to sampling")
+        if not re.fullmatch(r"sample\.\w+|model\.(pretrained|config|vae|loras\b.*)|train\.precision", key):
+            raise InputError(f"--set {key}: only sample.*, the model's files and train.precision apply to sampling")
     return overridden(config.model_copy(update={"sample": config.evaluation_sample}), overrides)
 
 
@@ -129,7 +130,7 @@ def _image_inputs(model: DiffusionModel, files: Sequence[Path], encoder: str | N
     if all(file.suffix == ".npy" for file in files):
         tables = [torch.atleast_2d(torch.from_numpy(load_array(file, str(file))).float()) for file in files]
         return Inputs.joined([model.with_embeddings(Inputs([""] * len(table), table)) for table in tables])
-    loader = ExampleLoader([], model.default_size)
+    loader = ExampleLoader([], Buckets.only(model.default_size))
     examples = [loader.decode(Example(str(file), file)) for file in files]
     for example in examples:
         if example.error:

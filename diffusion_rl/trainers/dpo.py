@@ -11,9 +11,8 @@ import torch
 from torch import Generator, Tensor, nn
 
 from diffusion_rl.config.trainers.dpo import DPOConfig
-from diffusion_rl.data.examples import Example
+from diffusion_rl.data.examples import Example, by_size
 from diffusion_rl.errors import InputError
-from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.losses import Noised, denoising_error
 from diffusion_rl.functional.preferences import dpo_loss, preference_margin, ranked_rightly
 from diffusion_rl.functional.randomness import normal_like, seeds
@@ -58,13 +57,12 @@ class DPOTrainer(ImageTrainer):
         batches = self.data.batches(step, size)
         for current in count(step):
             generators = seeds(self.processes.shard(range(size)), self.config.seed, "train", current)
-            micro_size = self.config.train.micro_batch_size
-            yield Update(
-                map(self._training_batch, chunks(next(batches), micro_size), chunks(generators, micro_size)), size
-            )
+            yield Update(self._micro_batches(next(batches), generators), size)
 
-    def _training_batch(self, pairs: Sequence[Example], generators: Sequence[Generator]) -> NoisedPairs:
-        return self._noised(pairs, generators, [self.timesteps.draw(generators)])
+    def _micro_batches(self, pairs: Sequence[Example], generators: Sequence[Generator]) -> Iterator[NoisedPairs]:
+        for rows in by_size(pairs, range(len(pairs)), self.config.train.micro_batch_size):
+            own_generators = [generators[row] for row in rows]
+            yield self._noised([pairs[row] for row in rows], own_generators, [self.timesteps.draw(own_generators)])
 
     def validation_batch(self, rows: Sequence[int]) -> NoisedPairs:
         total = len(self.timesteps.probabilities)

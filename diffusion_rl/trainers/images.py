@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -9,11 +10,12 @@ from torch import Generator
 
 from diffusion_rl.config.data import ImagesConfig
 from diffusion_rl.data.base import Captions
-from diffusion_rl.data.examples import Example
+from diffusion_rl.data.buckets import Buckets
+from diffusion_rl.data.examples import Example, by_size
 from diffusion_rl.data.loading import open_images, to_inputs
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
-from diffusion_rl.functional.randomness import seeds
+from diffusion_rl.functional.randomness import randint, seeds
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.weights.trainable import trained_parts
 from diffusion_rl.objectives.encoding import ImageEncoder
@@ -27,7 +29,8 @@ class ImageTrainer(Trainer):
         return "required" if self.model.text else "ignored"
 
     def captioned(self, examples: Sequence[Example], generators: Sequence[Generator]) -> Sequence[Example]:
-        return examples
+        """The examples, each with the caption that it has this time."""
+        return [_with_drawn_caption(example, source) for example, source in zip(examples, generators, strict=True)]
 
     def prepare(self) -> None:
         data = self.config.data
@@ -44,7 +47,8 @@ class ImageTrainer(Trainer):
         total = len(self.validation_examples)
         if total == 0:
             return None
-        micro_batches = chunks(self.processes.shard(range(total)), self.config.train.micro_batch_size)
+        own_rows = self.processes.shard(range(total))
+        micro_batches = by_size(self.validation_examples, own_rows, self.config.train.micro_batch_size)
         return Update(map(self.validation_batch, micro_batches), total)
 
     @abstractmethod
@@ -52,7 +56,7 @@ class ImageTrainer(Trainer):
         """The micro-batch of these rows of `validation_examples`."""
 
     def held_out(self, count: int) -> Iterator[Inputs]:
-        examples = self.data.read("test", "val", "train")
+        examples = self.data.read("test", "val", "train", buckets=Buckets.only(self.model.default_size))
         for rows in chunks(range(count), self.config.sample.batch_size * self.processes.count):
             if batch := list(islice(examples, len(rows))):
                 yield to_inputs(self.captioned(batch, seeds(rows[: len(batch)], self.config.seed, "held out")))
@@ -65,3 +69,9 @@ class ImageTrainer(Trainer):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.data.load_state_dict(state["data"])
+
+
+def _with_drawn_caption(example: Example, source: Generator) -> Example:
+    if not example.alternatives:
+        return example
+    return replace(example, caption=example.alternatives[randint(len(example.alternatives), source)])

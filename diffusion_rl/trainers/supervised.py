@@ -9,7 +9,7 @@ import torch
 from torch import Generator, Tensor
 
 from diffusion_rl.config.trainers.supervised import SupervisedSettings
-from diffusion_rl.data.examples import Example
+from diffusion_rl.data.examples import Example, by_size
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import seeds
 from diffusion_rl.models.conditioner import Augmentation
@@ -66,12 +66,11 @@ class SupervisedTrainer(ImageTrainer):
     def _micro_batches(
         self, examples: Sequence[Example], priors: Sequence[Example], generators: Sequence[Generator]
     ) -> Iterator[ImageBatch]:
-        size = self.config.train.micro_batch_size
-        for start in range(0, len(examples), size):
-            rows = slice(start, start + size)
-            images = self.encoder.encode_cached(examples[rows])
-            prior_images = self.encoder.encode_cached(priors[rows]) if priors else None
-            yield ImageBatch(images, self.timesteps.draw(generators[rows]), generators[rows], prior_images)
+        for rows in by_size(examples, range(len(examples)), self.config.train.micro_batch_size):
+            images = self.encoder.encode_cached([examples[row] for row in rows])
+            prior_images = self.encoder.encode_cached([priors[row] for row in rows]) if priors else None
+            own_generators = [generators[row] for row in rows]
+            yield ImageBatch(images, self.timesteps.draw(own_generators), own_generators, prior_images)
 
     def validation_batch(self, rows: Sequence[int]) -> ImageBatch:
         generators = seeds(rows, self.config.seed, "validation")

@@ -87,7 +87,7 @@ class TextualInversionTrainer(SupervisedTrainer):
 
     def captioned(self, examples: Sequence[Example], generators: Sequence[Generator]) -> Sequence[Example]:
         if self.templates is None:
-            return examples
+            return super().captioned(examples, generators)
         captioned = []
         for example, source in zip(examples, generators, strict=True):
             template = self.templates[randint(len(self.templates), source)]

@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 import diffusers
 
+from diffusion_rl.config.locations import is_safetensors
 from diffusion_rl.config.sample import DEFAULT_GUIDANCE_SCALE
 from diffusion_rl.config.stage import Sections
+from diffusion_rl.io.hub import Repository
 from diffusion_rl.models.cards.text import public, python
 from diffusion_rl.models.export import has_pipeline
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.schedulers import is_flow
+from diffusion_rl.models.single_file import SingleFile
 from diffusion_rl.models.weights import files
 
 
@@ -33,6 +36,7 @@ def snippet(export: Path, config: Sections, model: DiffusionModel, prompt: str) 
         'export = "."  # the folder that holds this file',
         *_pipeline(export, config, model),
         *_scheduler(export, model),
+        *_frozen_loras(export, config),
         *_adapters(export, model),
         'pipeline.to("cuda" if torch.cuda.is_available() else "cpu")',
         "",
@@ -56,17 +60,60 @@ def _pipeline(export: Path, config: Sections, model: DiffusionModel) -> list[str
         kind = "DiffusionPipeline" if model.text else "DDIMPipeline"
         return [f"pipeline = diffusers.{kind}.from_pretrained(export)"]
 
-    base = config.model.pretrained or ""
-    remark = "  # a local folder: put its path here" if Path(base).exists() else ""
-    arguments = ["base"]
+    arguments = []
+    lines = [_location("base", config.model.pretrained or "")]
     if config.model.revision:
         arguments.append(f"revision={python(config.model.revision)}")
+    if config.model.variant:
+        arguments.append(f"variant={python(config.model.variant)}")
     if not config.model.t5:
         arguments += ["text_encoder_3=None", "tokenizer_3=None"]
-    return [
-        f"base = {python(public(base))}{remark}",
-        f"pipeline = diffusers.DiffusionPipeline.from_pretrained({', '.join(arguments)})",
-    ]
+    source = model.source
+    configs = "base"
+    if isinstance(source, SingleFile):
+        configs = "configs"
+        lines.append(_location(configs, source.name))
+    if config.model.vae:
+        lines += _replacement_vae(config.model.vae, configs, model)
+        arguments.append("vae=vae")
+
+    loader = "DiffusionPipeline.from_pretrained(base"
+    if isinstance(source, SingleFile) and source.holds(type(model.codec), "vae"):
+        loader = f"{model.family.pipeline}.from_single_file(base, config=configs"
+    elif isinstance(source, SingleFile):
+        name, kind = model.denoiser.name, type(model.denoiser.network).__name__
+        lines.append(f'{name} = diffusers.{kind}.from_single_file(base, config=configs, subfolder="{name}")')
+        loader = f"DiffusionPipeline.from_pretrained(configs, {name}={name}"
+    return [*lines, f"pipeline = diffusers.{', '.join([loader, *arguments])})"]
+
+
+def _location(variable: str, location: str) -> str:
+    kind = "file" if Path(location).is_file() else "folder"
+    remark = f"  # a local {kind}: put its path here" if Path(location).exists() else ""
+    return f"{variable} = {python(public(location))}{remark}"
+
+
+def _replacement_vae(location: str, configs: str, model: DiffusionModel) -> list[str]:
+    kind = f"diffusers.{type(model.networks['vae']).__name__}"
+    if is_safetensors(location):
+        loader = f'from_single_file(vae, config={configs}, subfolder="vae")'
+    elif Repository(location).local_path("config.json"):
+        loader = "from_pretrained(vae)"
+    else:
+        loader = 'from_pretrained(vae, subfolder="vae")'
+    return [_location("vae", location), f"vae = {kind}.{loader}"]
+
+
+def _frozen_loras(export: Path, config: Sections) -> list[str]:
+    lines = []
+    for lora in [] if has_pipeline(export) else config.model.loras:
+        lines += [
+            _location("lora", lora.path),
+            "pipeline.load_lora_weights(lora)",
+            f"pipeline.fuse_lora(lora_scale={lora.scale})",
+            "pipeline.unload_lora_weights()",
+        ]
+    return lines
 
 
 def _scheduler(export: Path, model: DiffusionModel) -> list[str]:

@@ -114,8 +114,8 @@ class SmallImageConditioner(Conditioner):
 def load(source: Source, config: Sections) -> DiffusionModel:
     index = source.index()
     count = sum(name.startswith("unet_") for name in index)
-    unets = [source.network(UNet2DConditionModel, "unet_0")]
-    unets += [source.network(UNet2DModel, f"unet_{number}") for number in range(1, count)]
+    unets = [source.component(UNet2DConditionModel, "unet_0")]
+    unets += [source.component(UNet2DModel, f"unet_{number}") for number in range(1, count)]
     settings = {name: index[name] for name in _SETTINGS}
     if settings["image_encoder"]:
         key = "unet.architecture.image_encoder"

@@ -33,15 +33,15 @@ def load(source: Source, config: Sections) -> DiffusionModel:
     scheduler = resolve_scheduler(source.scheduler(), config.scheduler)
     # The oldest checkpoints keep their UNet at the top level.
     subfolder = source.find("unet/config.json", "config.json").name.rpartition("/")[0]
-    unet = source.network(UNet2DModel, subfolder)
-    if unet.config.in_channels not in (1, 3) or not isinstance(unet.config.sample_size, int):
-        raise InputError(f"{source.name} does not draw square grey or colour images")
+    unet = source.component(UNet2DModel, subfolder)
+    if unet.config.in_channels not in (1, 3) or not unet.config.sample_size:
+        raise InputError(f"{source.name} does not draw grey or colour images of a known size")
     return _unconditional(unet, scheduler)
 
 
 def load_with_text(source: Source, config: Sections) -> DiffusionModel:
     scheduler = resolve_scheduler(source.scheduler(), config.scheduler)
-    return _with_text(source.network(UNet2DConditionModel, "unet"), ClipEncoder.load(source), scheduler)
+    return _with_text(source.component(UNet2DConditionModel, "unet"), ClipEncoder.load(source), scheduler)
 
 
 def build(architecture: UNetArchitecture, config: Sections) -> DiffusionModel:

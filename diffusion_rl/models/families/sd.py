@@ -1,6 +1,9 @@
 """Stable Diffusion 1.x and 2.x."""
 
+from typing import Any
+
 from diffusers import UNet2DConditionModel
+from packaging.version import Version
 
 from diffusion_rl.config.stage import Sections
 from diffusion_rl.models.codecs import Vae
@@ -22,5 +25,14 @@ def load(source: Source, config: Sections) -> DiffusionModel:
     saved = source.scheduler() | {"steps_offset": 1}  # as the stock pipeline insists
     scheduler = latent_scheduler(saved, config.scheduler)
     conditioner = TextConditioner({"text_encoder": ClipEncoder.load(source)})
-    unet = source.network(UNet2DConditionModel, "unet")
+    unet = source.component(UNet2DConditionModel, "unet")
+    if _has_an_early_size(unet.config):
+        unet.register_to_config(sample_size=64)
     return DiffusionModel(FAMILY, TextUNet(unet), Vae.load(source, unet), conditioner, scheduler)
+
+
+def _has_an_early_size(config: Any) -> bool:
+    """The first releases of diffusers saved a wrong size, which the stock pipeline corrects."""
+    version = config.get("_diffusers_version")
+    is_early = version is not None and Version(version).release < (0, 9)
+    return is_early and isinstance(config.sample_size, int) and config.sample_size < 64

@@ -69,7 +69,7 @@ def load(source: Source, config: Sections) -> DiffusionModel:
         "text_encoder_2": ClipEncoder.load(source, "_2", CLIPTextModelWithProjection),
     }
     t5 = T5Encoder.load(source, "_3") if config.model.t5 and source.has("text_encoder_3") else None
-    transformer = source.network(SD3Transformer2DModel, "transformer")
+    transformer = source.component(SD3Transformer2DModel, "transformer")
     conditioner = SD3Conditioner(text, t5, config.model.t5_tokens, transformer.config.joint_attention_dim)
     absent = {} if t5 else {"text_encoder_3": [None, None], "tokenizer_3": [None, None]}
     family = Family(PIPELINE, absent, loads_tokens=False)

@@ -61,6 +61,7 @@ def load(source: Source, config: Sections) -> DiffusionModel:
         "text_encoder": ClipEncoder.load(source),
         "text_encoder_2": ClipEncoder.load(source, "_2", CLIPTextModelWithProjection),
     }
-    unet = source.network(UNet2DConditionModel, "unet")
-    vae = Vae.load(source, unet, needs_fp32=True)
+    unet = source.component(UNet2DConditionModel, "unet")
+    vae = Vae.load(source, unet)
+    vae.needs_fp32 = vae.network.config.force_upcast
     return DiffusionModel(family, SDXLUNet(unet), vae, SDXLConditioner(text, zero_empty_prompt), scheduler)

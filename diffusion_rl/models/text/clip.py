@@ -35,7 +35,10 @@ class ClipEncoder:
 
     @classmethod
     def load(cls, source: Source, suffix: str = "", kind: Any = CLIPTextModel) -> "ClipEncoder":
-        return cls(source.network(kind, f"text_encoder{suffix}"), source.tokenizer(CLIPTokenizer, f"tokenizer{suffix}"))
+        network = source.component(kind, f"text_encoder{suffix}")
+        if getattr(network.config, "use_attention_mask", False):
+            raise InputError(f"the text encoder of {source.name} sets use_attention_mask, which is not supported")
+        return cls(network, source.tokenizer(CLIPTokenizer, f"tokenizer{suffix}"))
 
     @classmethod
     def build(cls, config: TextEncoderConfig) -> "ClipEncoder":
@@ -73,12 +76,15 @@ class ClipEncoder:
             raise InputError(f'the initializer "{words}" must be made of ordinary words')
         return self._embed(torch.tensor(ids)).detach()
 
+    def is_word(self, text: str) -> bool:
+        return len(self.tokenizer.tokenize(text)) == 1 or text in self.tokenizer.get_vocab()
+
     def add(self, placeholder: str, vectors: Tensor) -> None:
         """Add a word of `vectors` [n, D], as the tokens `word`, `word_1`... that diffusers makes of it."""
         width = self.network.config.hidden_size
         if vectors.shape[1] != width:
             raise InputError(f"the vectors of {placeholder} have {vectors.shape[1]} numbers, and this model's {width}")
-        if len(self.tokenizer.tokenize(placeholder)) == 1 or placeholder in self.tokenizer.get_vocab():
+        if self.is_word(placeholder):
             raise InputError(f'the placeholder "{placeholder}" is already a word; use one like "<{placeholder}>"')
         for other in self.placeholders:
             if other in placeholder or placeholder in other:
@@ -112,7 +118,8 @@ class ClipEncoder:
 
 def _text_around(placeholder: str, prompt: str) -> list[str]:
     """The pieces of `prompt` between the occurrences of `placeholder`, none of which may lie inside a word."""
-    pieces = re.split(re.escape(placeholder), prompt, flags=re.IGNORECASE)
+    name = re.escape(placeholder)
+    pieces = re.split(f"<{name}>|{name}", prompt, flags=re.IGNORECASE)  # a file's name may be put in brackets
     for before, after in pairwise(pieces):
         joins_left = before[-1:].isalpha() and placeholder[0].isalpha()
         joins_right = placeholder[-1].isalpha() and after[:1].isalpha()

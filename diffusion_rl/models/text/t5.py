@@ -18,7 +18,7 @@ class T5Encoder:
     @classmethod
     def load(cls, source: Source, suffix: str) -> "T5Encoder":
         """It is loaded in the checkpoint's own dtype, because it is large and never trains."""
-        network = source.network(T5EncoderModel, f"text_encoder{suffix}", dtype="auto")
+        network = source.component(T5EncoderModel, f"text_encoder{suffix}", dtype="auto")
         return cls(network, source.tokenizer(AutoTokenizer, f"tokenizer{suffix}"))
 
     def __call__(self, prompts: list[str], length: int) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from diffusion_rl.models.weights.delta import LORA_ALPHA, Weights, is_lora
+from diffusion_rl.models.weights.delta import Weights, is_alpha, is_lora
 
 
 def blend(base: Mapping[str, Tensor], start: Weights, trained: Weights, scale: float) -> Weights:
@@ -37,4 +37,4 @@ def _blend_lora(start: Weights, end: Weights, scale: float) -> Weights:
     # (1 - s) B0 A0 + s B1 A1 = [(1 - s) B0, s B1] [A0; A1]. The rank doubles, so alpha must too.
     blended = {name: torch.cat([start[name], end[name]], dim=0) for name in downs}
     blended |= {name: torch.cat([(1 - scale) * start[name], scale * end[name]], dim=1) for name in ups}
-    return blended | {LORA_ALPHA: 2 * start[LORA_ALPHA]}
+    return blended | {name: 2 * alpha for name, alpha in start.items() if is_alpha(name)}

@@ -1,10 +1,14 @@
 """The weight delta: everything in which a model differs from its checkpoint, as one flat dict of tensors.
 
 Names are `NETWORK.PARAMETER` for whole weights and adapters (`....lora_A.weight`), `tokens.ENCODER.PLACEHOLDER`
-for added words, and `lora_alpha`. Checkpoints, stages and exports all hand this dict on.
+for added words, `lora_alpha`, and `NETWORK.LAYER.lora_alpha` for an adapter whose alpha is another. Checkpoints,
+stages and exports all hand this dict on.
 """
 
+import statistics
+from collections import Counter
 from collections.abc import Container, Mapping
+from itertools import filterfalse
 from typing import NamedTuple
 
 import torch
@@ -12,7 +16,7 @@ from torch import Tensor, nn
 
 from diffusion_rl.errors import InputError
 from diffusion_rl.models.model import DiffusionModel
-from diffusion_rl.models.weights.lora import add_lora, lora_layers
+from diffusion_rl.models.weights.lora import LoraShape, add_lora, lora_shapes
 
 Weights = dict[str, Tensor]
 LORA_ALPHA = "lora_alpha"
@@ -21,6 +25,11 @@ LORA_ALPHA = "lora_alpha"
 class LoraFactors(NamedTuple):
     down: Tensor  # A: [rank, inputs]
     up: Tensor  # B: [outputs, rank]
+    alpha: float
+
+    @property
+    def rank(self) -> int:
+        return len(self.down)
 
 
 def is_lora(name: str) -> bool:
@@ -31,8 +40,12 @@ def is_token(name: str) -> bool:
     return name.startswith("tokens.")
 
 
+def is_alpha(name: str) -> bool:
+    return name.rpartition(".")[2] == LORA_ALPHA and not is_token(name)
+
+
 def is_whole(name: str) -> bool:
-    return not (is_lora(name) or is_token(name) or name == LORA_ALPHA)
+    return not (is_lora(name) or is_token(name) or is_alpha(name))
 
 
 def token_name(encoder: str, placeholder: str) -> str:
@@ -60,10 +73,21 @@ def copy_delta(model: DiffusionModel, changed: Container[str]) -> Weights:
     """A copy of the model's adapters and added words, and of the whole weights that are named in `changed`."""
     named = named_weights(model)
     delta = {name: weight.detach().clone() for name, weight in named.items() if name in changed or not is_whole(name)}
-    for network in model.networks.values():
-        for layer in lora_layers(network).values():
-            delta[LORA_ALPHA] = torch.tensor(float(layer.lora_alpha["default"]), dtype=torch.float64)
-    return delta
+    alphas = {
+        f"{name}.{layer}": shape.alpha
+        for name, network in model.networks.items()
+        for layer, shape in lora_shapes(network).items()
+    }
+    return delta | alpha_entries(alphas)
+
+
+def alpha_entries(alphas: Mapping[str, float]) -> Weights:
+    """How a delta holds each `NETWORK.LAYER`'s alpha: the usual one once, and then the others."""
+    if not alphas:
+        return {}
+    usual = statistics.mode(alphas.values())
+    entries = {LORA_ALPHA: usual} | {f"{stem}.{LORA_ALPHA}": own for stem, own in alphas.items() if own != usual}
+    return {name: torch.tensor(float(alpha), dtype=torch.float64) for name, alpha in entries.items()}
 
 
 def lora_factors(delta: Mapping[str, Tensor]) -> dict[str, dict[str, LoraFactors]]:
@@ -73,12 +97,29 @@ def lora_factors(delta: Mapping[str, Tensor]) -> dict[str, dict[str, LoraFactors
         if name.endswith(".lora_A.weight"):
             stem = name.removesuffix(".lora_A.weight")
             network, _, layer = stem.partition(".")
-            factors.setdefault(network, {})[layer] = LoraFactors(down, delta[f"{stem}.lora_B.weight"])
+            alpha = float(delta.get(f"{stem}.{LORA_ALPHA}", delta[LORA_ALPHA]))
+            factors.setdefault(network, {})[layer] = LoraFactors(down, delta[f"{stem}.lora_B.weight"], alpha)
     return factors
 
 
 def lora_rank(layers: Mapping[str, LoraFactors]) -> int:
-    return len(next(iter(layers.values())).down)
+    """The rank that most of the layers have."""
+    return statistics.mode(factors.rank for factors in layers.values())
+
+
+def describe_lora(layers: Mapping[str, LoraFactors]) -> str:
+    shapes = Counter((factors.rank, factors.alpha) for factors in layers.values())
+    return "; ".join(f"{count} layers of rank {rank} and alpha {alpha:g}" for (rank, alpha), count in shapes.items())
+
+
+@torch.no_grad()
+def merge_into(model: DiffusionModel, lora: Mapping[str, Tensor], scale: float) -> None:
+    """weight += scale (alpha / rank) B A, in each layer of a model that has no adapters."""
+    for network, layers in lora_factors(lora).items():
+        for layer, factors in layers.items():
+            weight = model.networks[network].get_submodule(layer).weight
+            product = factors.up.flatten(1) @ factors.down.flatten(1)
+            weight.data = weight + scale * factors.alpha / factors.rank * product.view_as(weight)
 
 
 @torch.no_grad()
@@ -87,7 +128,7 @@ def apply_delta(model: DiffusionModel, delta: Mapping[str, Tensor]) -> None:
     _add_adapters(model, delta)
     _add_placeholders(model, delta)
     named = named_weights(model)
-    for name in delta.keys() - {LORA_ALPHA}:
+    for name in filterfalse(is_alpha, delta):
         if name not in named or named[name].shape != delta[name].shape:
             raise InputError(f"the loaded weights were made for another model: {name} does not fit")
         named[name].copy_(delta[name])
@@ -98,7 +139,7 @@ def _add_adapters(model: DiffusionModel, delta: Mapping[str, Tensor]) -> None:
         network = model.networks.get(name)
         if network is None or not layers.keys() <= dict(network.named_modules()).keys():
             raise InputError(f"the loaded LoRA was made for another model: this one's {name} lacks its layers")
-        add_lora(network, list(layers), lora_rank(layers), float(delta[LORA_ALPHA]))
+        add_lora(network, {layer: LoraShape(factors.rank, factors.alpha) for layer, factors in layers.items()})
 
 
 def _add_placeholders(model: DiffusionModel, delta: Mapping[str, Tensor]) -> None:

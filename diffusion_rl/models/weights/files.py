@@ -2,6 +2,8 @@
 
 import json
 import re
+import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from torch import Tensor
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.hub import loading
 from diffusion_rl.models.weights.delta import (
-    LORA_ALPHA,
+    LoraFactors,
     Weights,
     is_lora,
     is_token,
@@ -32,26 +34,27 @@ def _stock_name(name: str) -> str:
 
 
 def write_lora(weights: Weights, folder: Path) -> None:
+    """diffusers' layout, with each network's settings for peft in the metadata."""
     settings: dict[str, Any] = {}
     for network, layers in lora_factors(weights).items():
-        settings[f"{network}.r"] = lora_rank(layers)
-        settings[f"{network}.lora_alpha"] = float(weights[LORA_ALPHA])
-        settings[f"{network}.target_modules"] = sorted(layer.removeprefix("text_model.") for layer in layers)
+        named = {layer.removeprefix("text_model."): factors for layer, factors in layers.items()}
+        settings |= {f"{network}.{name}": value for name, value in _peft_settings(network, named).items()}
     if settings:
         tensors = {_stock_name(name): tensor.contiguous() for name, tensor in weights.items() if is_lora(name)}
         save_file(tensors, folder / LORA_FILE, {"format": "pt", "lora_adapter_metadata": json.dumps(settings)})
 
 
-def read_lora(path: Path, own_names: set[str]) -> Weights:
-    """Read back what `write_lora` wrote, for a model whose weights have `own_names`."""
-    tensors, metadata = _read(path)
-    settings = json.loads(metadata["lora_adapter_metadata"])
-    alphas = [value for name, value in settings.items() if name.endswith("alpha")]
-    weights = {LORA_ALPHA: torch.tensor(alphas[0], dtype=torch.float64)}
-    for name, tensor in tensors.items():
-        is_own = re.sub(r"\.lora_[AB]\.", ".", name) in own_names
-        weights[name if is_own else name.replace(".text_model.", ".")] = tensor
-    return weights
+def _peft_settings(network: str, layers: dict[str, LoraFactors]) -> dict[str, Any]:
+    rank = lora_rank(layers)
+    alpha = statistics.mode(factors.alpha for factors in layers.values())
+    settings = {"r": rank, "lora_alpha": alpha, "target_modules": sorted(layers)}
+    # peft matches a pattern with the ends of names. Only a text encoder's names may start in several ways.
+    start = "" if network.startswith("text_encoder") else "^"
+    if ranks := {start + layer: factors.rank for layer, factors in layers.items() if factors.rank != rank}:
+        settings["rank_pattern"] = ranks
+    if alphas := {start + layer: factors.alpha for layer, factors in layers.items() if factors.alpha != alpha}:
+        settings["alpha_pattern"] = alphas
+    return settings
 
 
 def write_kohya(weights: Weights, prefixes: dict[str, str], metadata: dict[str, str], path: Path) -> None:
@@ -61,7 +64,7 @@ def write_kohya(weights: Weights, prefixes: dict[str, str], metadata: dict[str, 
             stem = prefixes[network] + _stock_name(f"{network}.{layer}").removeprefix(network).replace(".", "_")
             tensors[f"{stem}.lora_down.weight"] = factors.down.contiguous()
             tensors[f"{stem}.lora_up.weight"] = factors.up.contiguous()
-            tensors[f"{stem}.alpha"] = weights[LORA_ALPHA].float()
+            tensors[f"{stem}.alpha"] = torch.tensor(factors.alpha)
     path.parent.mkdir(exist_ok=True)
     save_file(tensors, path, metadata)
 
@@ -86,12 +89,20 @@ def embedding_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("learned_embeds*.safetensors"))
 
 
-def read_embedding(path: Path) -> Weights:
-    """A diffusers embedding: {placeholder: vectors}, or SDXL's clip_l and clip_g, named by their file."""
-    tensors, metadata = _read(path)
+def read_embedding(path: Path, is_word: Callable[[str], bool] = lambda _: False) -> Weights:
+    """diffusers' {placeholder: vectors}, or an embedding of AUTOMATIC1111's, which is named after its file.
+
+    A file's name that `is_word` already is put in angle brackets.
+    """
+    tensors, metadata = read_tensors(path)
+    placeholder = f"<{path.stem}>" if is_word(path.stem.lower()) else path.stem
+    if "string_to_param" in tensors and len(tensors["string_to_param"]) == 1:
+        tensors = {"emb_params": next(iter(tensors["string_to_param"].values()))}
     if tensors.keys() == set(_SDXL_KEYS.values()):
-        placeholder = metadata.get("placeholder", f"<{path.stem}>")
+        placeholder = metadata.get("placeholder", placeholder)
         vectors = {encoder: tensors[key] for encoder, key in _SDXL_KEYS.items()}
+    elif tensors.keys() == {"emb_params"}:
+        vectors = {"text_encoder": tensors["emb_params"]}
     elif len(tensors) == 1:
         (placeholder,) = tensors
         vectors = {"text_encoder": tensors[placeholder]}
@@ -105,7 +116,8 @@ def read_embedding(path: Path) -> Weights:
     return weights
 
 
-def _read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+def read_tensors(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """A file's content and its metadata. Of a pickle, only tensors and plain values are loaded."""
     with loading(str(path)):
         if path.suffix != ".safetensors":
             return dict(torch.load(path, map_location="cpu", weights_only=True)), {}

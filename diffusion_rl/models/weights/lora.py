@@ -1,9 +1,13 @@
 """Low-rank adapters, through peft."""
 
+import re
+import statistics
 import warnings
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import peft
+import torch
 from peft.tuners.lora import LoraLayer
 
 from diffusion_rl.errors import InputError
@@ -25,9 +29,29 @@ def matching_layers(network: Any, targets: list[str]) -> list[str]:
     return sorted(layers)
 
 
-def add_lora(network: Any, layers: list[str], rank: int, alpha: float) -> None:
+class LoraShape(NamedTuple):
+    rank: int
+    alpha: float
+
+
+def lora_shapes(network: Any) -> dict[str, LoraShape]:
+    return {
+        name: LoraShape(layer.r["default"], layer.lora_alpha["default"]) for name, layer in lora_layers(network).items()
+    }
+
+
+def add_lora(network: Any, shapes: Mapping[str, LoraShape]) -> None:
     """Give the named layers frozen adapters that change nothing yet."""
-    config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=layers, init_lora_weights="gaussian")
+    usual = statistics.mode(shapes.values())
+    others = {f"^{re.escape(name)}": shape for name, shape in shapes.items() if shape != usual}
+    config = peft.LoraConfig(
+        r=usual.rank,
+        lora_alpha=usual.alpha,
+        target_modules="|".join(map(re.escape, shapes)),  # a list would match every name that ends alike
+        rank_pattern={pattern: shape.rank for pattern, shape in others.items()},
+        alpha_pattern={pattern: shape.alpha for pattern, shape in others.items()},
+        init_lora_weights="gaussian",
+    )
     try:
         with warnings.catch_warnings(action="ignore"):
             peft.inject_adapter_in_model(config, network)
@@ -36,6 +60,15 @@ def add_lora(network: Any, layers: list[str], rank: int, alpha: float) -> None:
     for layer in lora_layers(network).values():
         layer.cast_input_dtype_enabled = False  # or half-precision inputs go to fp32 only for autocast to undo it
     network.eval().requires_grad_(False)
+
+
+@torch.no_grad()
+def change_alpha(network: Any, alpha: float) -> None:
+    """Give every adapter this alpha, and scale its B so that it computes what it did."""
+    for layer in lora_layers(network).values():
+        layer.lora_B["default"].weight.mul_(layer.lora_alpha["default"] / alpha)
+        layer.lora_alpha["default"] = alpha
+        layer.set_scale("default", 1.0)
 
 
 def merge_lora(network: Any) -> None:

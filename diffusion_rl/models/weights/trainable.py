@@ -6,7 +6,15 @@ from diffusion_rl.config.model import LoraConfig, UNetConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.delta import is_lora, named_weights
-from diffusion_rl.models.weights.lora import TEXT_TARGETS, add_lora, lora_layers, matching_layers, merge_lora
+from diffusion_rl.models.weights.lora import (
+    TEXT_TARGETS,
+    LoraShape,
+    add_lora,
+    change_alpha,
+    lora_shapes,
+    matching_layers,
+    merge_lora,
+)
 
 
 def trained_parts(model: DiffusionModel, config: UNetConfig) -> list[DiffusionModel]:
@@ -43,17 +51,19 @@ def network_parameters(model: DiffusionModel, config: UNetConfig, text: bool = F
 
 def _ensure_lora(model: DiffusionModel, name: str, config: LoraConfig) -> None:
     network = model.networks[name]
-    alpha = config.alpha or config.rank
-    layers = matching_layers(network, TEXT_TARGETS if name in model.text else config.targets)
-    existing = lora_layers(network)
-    if not existing:
-        add_lora(network, layers, config.rank, alpha)
+    loaded = lora_shapes(network)
+    if not loaded:
+        layers = matching_layers(network, TEXT_TARGETS if name in model.text else config.targets)
+        add_lora(network, dict.fromkeys(layers, LoraShape(config.rank, config.alpha or config.rank)))
         return
-    first = next(iter(existing.values()))
-    loaded_rank = first.r["default"]
-    loaded_alpha = first.lora_alpha["default"]
-    if loaded_rank != config.rank or loaded_alpha != alpha or sorted(existing) != layers:
+    ranks = sorted({shape.rank for shape in loaded.values()})
+    given = config.model_fields_set if name not in model.text else set()
+    has_another_rank = "rank" in given and config.rank not in ranks
+    has_other_targets = "targets" in given and matching_layers(network, config.targets) != sorted(loaded)
+    if has_another_rank or has_other_targets:
         raise InputError(
-            f"unet.lora must match the loaded LoRA, which has rank {loaded_rank}, "
-            f"alpha {loaded_alpha:g} and {len(existing)} layers"
+            f"unet.lora must match the loaded LoRA, which has rank {' and '.join(map(str, ranks))} on {len(loaded)} "
+            f"layers; leave out unet.lora.{'rank' if has_another_rank else 'targets'} to keep its own"
         )
+    if config.alpha:
+        change_alpha(network, config.alpha)
