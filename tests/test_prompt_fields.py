@@ -58,12 +58,17 @@ def test_what_is_the_prompt():
         ("p.json", '["a", " "]', "p.json, entry 2: the prompt is empty"),
         ("p.json", '{"prompt": "a"}', "p.json is not a list"),
         ("p.json", '{"prompt": "a"}\n{"prompt": "b"}', "p.json: line 2.*jsonl"),
+        ("p.csv", "prompt,count\na cat,2\nTotal,2", "p.csv, line 3: .*row of totals"),
         ("p.json", "[]", "p.json holds no prompts"),
     ],
 )
 def test_bad_files_are_refused_by_place(name, text, message):
     with pytest.raises(InputError, match=message):
         read(name, text)
+
+
+def test_a_table_may_stand_in_a_markdown_fence():
+    assert read("p.csv", "```csv\nprompt,count\na cat,2\n```\n") == ["a cat"]
 
 
 @reward(differentiable=True)

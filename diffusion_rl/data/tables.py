@@ -107,6 +107,8 @@ def _delimited_rows(path: Path, wanted: Sequence[str]) -> list[Row]:
     lines = io.StringIO(read_text(path)).readlines()
     header = _find_header(lines, path, wanted)
     body = lines[header.line_number :]
+    while body and body[-1].strip() in ("", "```"):  # the end of a table that was copied from Markdown
+        body.pop()
     # A spreadsheet quotes whole cells. Published TSV files, and single columns, keep a text's quotes as they are.
     has_bare_quotes = header.delimiter in ("\t", _NO_DELIMITER) and not _is_quoted_by_cell(body, header.delimiter)
     reader = csv.DictReader(
@@ -132,6 +134,8 @@ def _delimited_rows(path: Path, wanted: Sequence[str]) -> list[Row]:
                 rows.append(Row(where, cells))
     except csv.Error as error:
         raise InputError(f"{path}: {error}; check its quotes") from None
+    if rows and len(header.columns) > 1 and rows[-1].cells[header.columns[0]].strip().lower() == "total":
+        raise InputError(f"{rows[-1].where}: this looks like a spreadsheet's row of totals; delete it")
     return rows
 
 
