@@ -21,9 +21,10 @@ demo-stages: $(READY)
 	$(BIN)/python train.py --config configs/pipeline_small.json --overwrite
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 -m 'not slow'
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not slow'
 
 test-all: test
+	$(BIN)/python -m pip install --constraint constraints.txt bitsandbytes
 	$(BIN)/python -m pytest -q -m slow
 
 lint: $(READY)

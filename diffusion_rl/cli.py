@@ -39,6 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _train(args: argparse.Namespace) -> None:
+    if args.trial and (args.check or args.resume or args.overwrite):
+        raise InputError("--trial runs in a folder of its own, so it takes no --check, --resume or --overwrite")
     config = load_config(args.config, args.set)
     if args.check:
         processes = int(os.environ.get("WORLD_SIZE", "1"))
@@ -46,9 +48,13 @@ def _train(args: argparse.Namespace) -> None:
         return
     from diffusion_rl.run.environment import keep_freed_memory
     from diffusion_rl.run.training import train
+    from diffusion_rl.run.trial import trial
 
     keep_freed_memory()
-    train(config, resume=args.resume, overwrite=args.overwrite, allow_pipe=args.allow_pipe)
+    if not args.trial:
+        train(config, resume=args.resume, overwrite=args.overwrite, allow_pipe=args.allow_pipe)
+    elif trials := trial(config, args.allow_pipe):
+        print("\n\n".join(map(str, trials)))
 
 
 def _evaluate(args: argparse.Namespace) -> None:
@@ -214,6 +220,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--config", required=True, metavar="FILE", help="a JSON file, or the name of a starter config")
     add("--set", **many, metavar="KEY.PATH=VALUE", help="change a key; the value is JSON, else a string")
     add("--check", action="store_true", help="validate, print the plan and stop")
+    add("--trial", action="store_true", help="take a few updates in a scratch folder, and print their memory and time")
     add("--resume", action="store_true", help="continue the run in output_dir, if there is one")
     add("--overwrite", action="store_true", help="replace the run in output_dir")
     add("--allow-pipe", action="store_true", help="let pipe: URLs run their shell commands")

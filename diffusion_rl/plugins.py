@@ -12,6 +12,7 @@ from diffusion_rl.errors import InputError
 IN_MEMORY = "__memory__:"
 """How the reference to an object starts that was handed over from Python, and that no module holds."""
 
+_OPTIONAL_PACKAGES = ("bitsandbytes", "prodigyopt")
 _held: ContextVar[Mapping[str, object]] = ContextVar("held")
 
 
@@ -24,7 +25,10 @@ def find(reference: str) -> object:
     try:
         return getattr(importlib.import_module(module), name)
     except Exception as error:  # importing runs the user's code
-        raise InputError(f"cannot import {reference}: {type(error).__name__}: {error}") from error
+        message = f"cannot import {reference}: {type(error).__name__}: {error}"
+        if isinstance(error, ModuleNotFoundError) and error.name in _OPTIONAL_PACKAGES:
+            message += f". Install it with: pip install {error.name}"
+        raise InputError(message) from error
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import signal
+import socket
 
 import huggingface_hub.constants
 import pytest
@@ -23,6 +24,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+    gc.set_threshold(50_000)
     gc.freeze()  # or every full collection would walk all of the libraries' objects
 
 
@@ -63,6 +65,13 @@ def built(tmp_path_factory):
         return str(folder)
 
     return build
+
+
+@pytest.fixture
+def free_port():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return str(free.getsockname()[1])
 
 
 @pytest.fixture

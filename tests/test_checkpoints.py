@@ -34,7 +34,9 @@ def edit(path, **keys):
 
 def image_of(raw):
     config = parse(raw)
-    return our_image(load_model(config), config.sample.model_copy(update={"steps": 4}))
+    model = load_model(config)
+    model.denoiser.network.float()
+    return our_image(model, config.sample.model_copy(update={"steps": 4}))
 
 
 def without_weights(folder):

@@ -1,9 +1,8 @@
 import io
+import json
 import os
 import pickle
-import threading
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
@@ -15,19 +14,31 @@ from torchvision.transforms import v2
 
 from diffusion_rl import InputError, limits
 from diffusion_rl.cli import main
-from diffusion_rl.config.data import FolderConfig, PromptsConfig, Transform, WebDatasetConfig
-from diffusion_rl.data import scanning as folders
+from diffusion_rl.config.data import FolderConfig, PairsConfig, PromptsConfig, Transform, WebDatasetConfig
 from diffusion_rl.data.buckets import Buckets
 from diffusion_rl.data.examples import Example, ExampleLoader, Position
 from diffusion_rl.data.image_files import decode_image
 from diffusion_rl.data.listed import ListedData
+from diffusion_rl.data.pairs import read_pairs
 from diffusion_rl.data.prompts import ACTIVITIES, SIMPLE_ANIMALS, load_prompts, with_article
 from diffusion_rl.data.scanning import scan_folder
+from diffusion_rl.data.sharing import indexed_once
 from diffusion_rl.data.streamed import StreamedData
 from diffusion_rl.functional.randomness import seeded
 from diffusion_rl.io.images import Size
 from diffusion_rl.parallel.processes import Processes
-from tests.helpers import picture, saved, serve, train, write_config, write_pictures, write_shards, write_tar
+from tests.helpers import (
+    picture,
+    saved,
+    serve,
+    train,
+    write_config,
+    write_pairs,
+    write_pictures,
+    write_shards,
+    write_tar,
+)
+from tests.test_dpo import write_table
 
 PNG = saved(picture(0))
 
@@ -129,28 +140,30 @@ def test_metadata_files(name, text):
     assert captions() == {"000.png": "a, b"}
 
 
-def test_processes_share_the_scan_of_a_folder(monkeypatch):
-    (write_pictures("own", 9) / "cut.png").write_bytes(PNG[:60])
-    config = FolderConfig(type="folder", path="own")
-    alone = scan_folder(config, True)
-    decoded = []
-    exchanged = {}
-    barrier = threading.Barrier(2, timeout=30)
+@pytest.mark.parametrize("kind", ["folder", "table", "pairs", "pick-a-pic"])
+def test_the_first_process_indexes_the_data_for_all(kind):
+    own = write_pictures("own/2_cat", 4)
+    (own / "cut.png").write_bytes(PNG[:60])
+    (own / "000-masklabel.png").write_bytes(PNG)
+    (own / "001.txt").write_text("one\ntwo")
+    write_pairs("pairs", 3)
+    write_table("table/train.parquet", [1.0, 0.0] * 3)
+    folder = FolderConfig(type="folder", path="own", masks=True, caption_lines="random", max_broken=0.5)
+    index = {
+        "folder": lambda: scan_folder(folder, True),
+        "table": lambda: scan_folder(FolderConfig(type="folder", path="table"), True),
+        "pairs": lambda: read_pairs(PairsConfig(type="pairs", path="pairs"), True),
+        "pick-a-pic": lambda: read_pairs(PairsConfig(type="pairs", path="table"), True),
+    }[kind]
+    sent = []
 
-    class Threads(Processes):
-        def gather_objects(self, item):
-            exchanged[self.rank] = pickle.loads(pickle.dumps(item))
-            barrier.wait()
-            return [exchanged[0], exchanged[1]]
+    class Relayed(Processes):
+        def from_main(self, item):
+            sent.append(json.dumps(item))
+            return json.loads(sent[0])
 
-    def counted(content, name):
-        decoded.append(name)
-        return decode_image(content, name)
-
-    monkeypatch.setattr(folders, "decode_image", counted)
-    with ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(lambda rank: scan_folder(config, True, Threads(rank, 2)), range(2))) == [alone, alone]
-    assert len(decoded) == 10
+    assert indexed_once("own", index, Relayed(0, 2)) == index()
+    assert indexed_once("own", pytest.fail, Relayed(1, 2)) == index()
 
 
 def test_an_unquoted_comma_is_named():

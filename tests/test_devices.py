@@ -16,6 +16,7 @@ from diffusion_rl.run import build as building
 from diffusion_rl.run import environment
 from diffusion_rl.sampling.images import generate
 from tests.helpers import assert_same, build, column, first_batch, parse, train, weights
+from tests.tiny import LARGE_FLOWS
 
 aten = torch.ops.aten
 EVERYTHING = {"offset_noise": 0.1, "input_perturbation": 0.1, "timestep_sampling": "loss_aware"}
@@ -30,7 +31,12 @@ CASES = [
     ("dpo", "sd3", {}),
     *(("sft", family, EVERYTHING) for family in ("sd", "sd3", "cascade")),
     ("textual_inversion", "sdxl", {}),
+    ("nft", "flux", {}),
+    ("sft", "klein", {}),
+    ("ddpo", "z_image", FAST),
+    ("reward_backprop", "qwen_image", {}),
 ]
+LARGE = ["sd3", *LARGE_FLOWS]
 IDS = [f"{kind}-{family}" for kind, family, _ in CASES]
 
 
@@ -60,6 +66,7 @@ def test_the_stand_in_catches_a_tensor_left_on_the_cpu():
 def test_a_step_leaves_no_tensor_on_the_cpu(make, monkeypatch, kind, family, options):
     config = parse(make(kind, family, trainer=options, train={"ema": True}, sample={"steps": 2})).resolved_stages()[0]
     autocast = torch.autocast  # which knows no meta device
+    config = config.model_copy(update={"model": config.model.with_defaults(offload_text_encoder=family not in LARGE)})
     monkeypatch.setattr(torch, "autocast", lambda _=None, **__: autocast("cpu", enabled=False))
     with LikeAGpu():
         parallel = Replicated(torch.device("meta"), Processes())
@@ -117,6 +124,8 @@ def test_cuda_agrees_with_the_cpu(make, monkeypatch, caplog, kind, family, optio
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 @pytest.mark.parametrize(("kind", "family", "options"), CASES, ids=IDS)
 def test_cuda_trains_and_resumes_in_half_precision(make, kind, family, options, precision):
+    if precision == "fp16" and family in LARGE_FLOWS:
+        precision = "bf16"
     raw = make(kind, family, trainer=options, train={"precision": precision, "ema": True}, sample={"previews": 2})
     train(raw)
     assert column(train(raw, resume=True, train={"max_steps": 20}), "grad_norm")[-1] > 0

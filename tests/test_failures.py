@@ -156,6 +156,7 @@ def test_a_shard_server_that_goes_away_costs_no_update(make, monkeypatch, capsys
         assert_same_run(train(raw, resume=True), train(raw, output_dir="unbroken"))
 
 
+@pytest.mark.slow
 def test_a_hung_reward_and_a_hangup_save_and_end_the_program(make):
     raw = make("ddpo", "pixel", trainer={"rewards": [{"type": "tests.plugins:Flaky", "options": {"how": "hangup"}}]})
     ended = subprocess.run(

@@ -103,10 +103,10 @@ def test_new_models_sample_alike_from_the_run_and_the_export(make, pictures, fam
 
 
 def test_an_unsupported_family_is_refused_by_name(make):
-    Path("flux").mkdir()
-    Path("flux/model_index.json").write_text(json.dumps({"_class_name": "FluxPipeline"}))
-    with pytest.raises(InputError, match="FluxPipeline, which is not supported"):
-        train(make("sft", model={"pretrained": "flux"}))
+    Path("sana").mkdir()
+    Path("sana/model_index.json").write_text(json.dumps({"_class_name": "SanaPipeline"}))
+    with pytest.raises(InputError, match="SanaPipeline, which is not supported"):
+        train(make("sft", model={"pretrained": "sana"}))
 
 
 def test_missing_weights_are_an_error(make, editable):

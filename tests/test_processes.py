@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -21,33 +20,43 @@ from pathlib import Path
 import torch
 from diffusion_rl.cli import main
 from diffusion_rl.models.model import DiffusionModel
+from diffusion_rl.parallel.shards import own_part
 
 def counted(model, x, *rest, forward=DiffusionModel.forward):
     rows[-1] += len(x) * torch.is_grad_enabled()
+    weights = list(model.denoiser.network.parameters())
+    held[-1] = sum(own_part(x).numel() for x in weights) / sum(x.numel() for x in weights)
     return forward(model, x, *rest)
 
-DiffusionModel.forward, rows = counted, []
+DiffusionModel.forward, rows, held = counted, [], []
 for command in json.loads(sys.argv[1]):
     rows.append(0)
+    held.append(0)
     if code := main(command):
         sys.exit(code)
 Path(f"rows-{os.environ['RANK']}.json").write_text(json.dumps(rows))
+Path(f"held-{os.environ['RANK']}.json").write_text(json.dumps(held))
 """
 
 
-def launch(*commands, **environment):
+def launch_command(commands, options, **environment):
     Path("driver.py").write_text(DRIVER)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1", *options]
     environment |= {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
     inherited = {name: value for name, value in os.environ.items() if name != "ACCELERATE_USE_CPU"}
-    command = [*torchrun, "--nproc-per-node", "2", "driver.py", json.dumps(commands)]
-    return subprocess.run(command, env=inherited | environment, capture_output=True, text=True, timeout=280)
+    return {"args": [*torchrun, "driver.py", json.dumps(commands)], "env": inherited | environment}
+
+
+def launch(*commands, processes=2, **environment):
+    command = launch_command(commands, ["--standalone", "--nproc-per-node", str(processes)], **environment)
+    return subprocess.run(**command, capture_output=True, text=True, timeout=280)
 
 
 def training(name, raw, *flags):
     return ["train", "--config", write_config(merge(raw, {"output_dir": name}), f"{name}.json"), *flags]
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one(make, built):
     busy = {"sample": {"previews": 3}, "evaluate": {"samples": 5, "features": built("classifier")}}
     policy = {"clip_range": 10, "kl_weight": 0.1}
@@ -63,7 +72,7 @@ def test_two_processes_equal_one(make, built):
         "draft": make("reward_backprop", train=SGD | {"lr": 5}, trainer=draft),
         "refl": make("reward_backprop", "sd3", unet={"lora": None}, train=SGD, trainer={"random_step": {}}),
         "nft": make("nft", "pixel", train=SGD, trainer={"old_decay_rate": 0.2}, scheduler={"prediction_type": "flow"}),
-        "budget": make("ddpo", "pixel", train=SGD, trainer=policy | {"drift_budget": 1e-3}, watch={"seeds": 3}),
+        "budget": make("ddpo", "pixel", train=SGD, trainer=policy | {"drift_budget": 4e-3}, watch={"seeds": 3}),
         "dpo": make("dpo", train=SGD, data={"splits": {"train": 0.7, "val": 0.3}}),
     }
     logged = {
@@ -120,12 +129,9 @@ def test_one_failing_process_ends_the_run(make, how):
 
 
 @pytest.mark.slow
-def test_a_killed_process_ends_the_other_without_a_launcher(make):
+def test_a_killed_process_ends_the_other_without_a_launcher(make, free_port):
     raw = make("ddpo", "pixel", trainer={"rewards": [{"type": "tests.plugins:Flaky", "options": {"how": "crash"}}]})
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = str(free.getsockname()[1])
-    shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2", "FAIL_AT": "3"}
+    shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port, "WORLD_SIZE": "2", "FAIL_AT": "3"}
     shared |= {"FAIL_RANK": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     command = [sys.executable, "-m", "diffusion_rl", *training("run", raw)]
     survivor, killed = (subprocess.Popen(command, env=shared | {"RANK": x, "LOCAL_RANK": x}) for x in "01")
@@ -137,7 +143,8 @@ def test_a_killed_process_ends_the_other_without_a_launcher(make):
     assert Path("run/checkpoints/step-00000002").exists()
 
 
-@pytest.mark.parametrize("how", ["signal", pytest.param("raise", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["signal", "raise"])
 def test_a_process_that_stops_in_mid_rollout_saves_with_the_other(make, how):
     reward = {"type": "tests.plugins:Flaky", "options": {"how": how}}
     raw = make("ddpo", "pixel", trainer={"rewards": [reward], "clip_range": 10}, train=SGD)

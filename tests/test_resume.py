@@ -18,6 +18,7 @@ from diffusion_rl.engine.checkpoints import Checkpoints
 from diffusion_rl.engine.hooks.scores import KeepBest
 from diffusion_rl.engine.timetable import Timetable
 from diffusion_rl.io.run_folder import RunFolder
+from diffusion_rl.parallel import strategy
 from diffusion_rl.trainers.sft import SFTTrainer
 from tests.helpers import ROOT, assert_same, assert_same_run, column, forked, train, weights, write_config, write_shards
 
@@ -164,14 +165,14 @@ def test_a_newer_format_is_refused(quick, monkeypatch):
 @pytest.mark.parametrize("save", [1, 3, 5])
 def test_sigkill_in_the_middle_of_a_save(quick, save):
     def killed():
-        write, calls = checkpoints._save, iter(range(1, 99))
+        write, calls = strategy.save_file, iter(range(1, 99))
 
         def write_and_die(*arguments):
             write(*arguments)
             if next(calls) == save:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        checkpoints._save = write_and_die
+        strategy.save_file = write_and_die
         train(quick, train={"keep_checkpoints": 1})
 
     assert forked(killed) == -signal.SIGKILL

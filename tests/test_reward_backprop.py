@@ -55,7 +55,7 @@ def test_the_gradient_matches_finite_differences_in_float64(make, built, family,
     trainer, parameters = moved(raw)
     for network in (*trainer.model.networks.values(), trainer.rewards.rewards[0].model.network):
         network.double()
-    trainer.model.conditioner.set_precision(torch.float64)
+    trainer.model.conditioner.forget_prompts()
     trainer.anchor.reference.values = {name: x.double() for name, x in trainer.anchor.reference.values.items()}
     torch.set_default_dtype(torch.float64)
     try:

@@ -9,6 +9,7 @@ import diffusers
 import torch
 import transformers
 from safetensors.torch import save_file
+from tokenizers.pre_tokenizers import ByteLevel
 
 from diffusion_rl.config.root import merge
 
@@ -79,17 +80,101 @@ def sdxl_of_two_widths(folder):
     clip(width=4).save_pretrained(folder / "text_encoder")
 
 
-def sd3(folder):
+def t5():
     pieces = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_lowercase]
-    t5 = transformers.T5Config(vocab_size=len(pieces), d_model=24, d_kv=4, d_ff=16, num_layers=1, num_heads=2)
+    shape = transformers.T5Config(vocab_size=len(pieces), d_model=24, d_kv=4, d_ff=16, num_layers=1, num_heads=2)
+    words = transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
+    return transformers.T5EncoderModel(shape), words
+
+
+def sd3(folder):
     diffusers.StableDiffusion3Pipeline(
         diffusers.SD3Transformer2DModel(SIZE // 2, 2, 4, 2, 4, 2, 24, 8, 16, 4, 16),
         diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
         vae(shift_factor=0.1),
         *(part for _ in range(2) for part in (clip(transformers.CLIPTextModelWithProjection), tokenizer())),
-        transformers.T5EncoderModel(t5),
-        transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0),
+        *t5(),
     ).save_pretrained(folder)
+
+
+def flux(folder, guidance_embeds=True):
+    shape = {"num_layers": 1, "num_single_layers": 1, "attention_head_dim": 8, "num_attention_heads": 2}
+    inputs = {"in_channels": 16, "joint_attention_dim": 24, "pooled_projection_dim": 8, "axes_dims_rope": (2, 2, 4)}
+    transformer = diffusers.FluxTransformer2DModel(guidance_embeds=guidance_embeds, **shape, **inputs)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=guidance_embeds, max_image_seq_len=300)
+    parts = vae(shift_factor=0.1, use_quant_conv=False), clip(), tokenizer(), *t5()
+    diffusers.FluxPipeline(scheduler, *parts, transformer).save_pretrained(folder)
+
+
+def schnell(folder):
+    flux(folder, guidance_embeds=False)
+
+
+def qwen_tokenizer():
+    """A token for each byte, and a chat template that shows whether thinking is on."""
+    vocab = {letter: index for index, letter in enumerate(sorted(ByteLevel.alphabet()))}
+    words = transformers.Qwen2Tokenizer(vocab=vocab, merges=[], extra_special_tokens=["<|im_start|>", "<|im_end|>"])
+    words.chat_template = "<|im_start|>{{ messages[0].content }}<|im_end|>{{ '' if enable_thinking else '</think>' }}"
+    return words
+
+
+LANGUAGE = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1}
+
+
+def qwen3(kind, layers):
+    shape = {"vocab_size": 264, "head_dim": 8, "initializer_range": 0.3, "num_hidden_layers": layers}
+    return kind(transformers.Qwen3Config(**LANGUAGE, **shape)), qwen_tokenizer()
+
+
+def klein(folder, is_distilled=False):
+    shape = {"num_layers": 1, "num_single_layers": 1, "attention_head_dim": 8, "num_attention_heads": 2}
+    inputs = {"in_channels": 16, "joint_attention_dim": 24, "axes_dims_rope": (2, 2, 2, 2), "guidance_embeds": False}
+    kinds = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    autoencoder = diffusers.AutoencoderKLFlux2(latent_channels=4, **kinds, **BLOCKS)
+    autoencoder.bn.running_mean.normal_(0, 0.3)
+    autoencoder.bn.running_var.uniform_(0.5, 2)
+    diffusers.Flux2KleinPipeline(
+        diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+        autoencoder,
+        *qwen3(transformers.Qwen3ForCausalLM, 28),
+        diffusers.Flux2Transformer2DModel(**shape, **inputs),
+        is_distilled,
+    ).save_pretrained(folder)
+
+
+def distilled_klein(folder):
+    klein(folder, is_distilled=True)
+
+
+def z_image(folder):
+    shape = {"dim": 24, "n_layers": 1, "n_refiner_layers": 1, "n_heads": 2, "n_kv_heads": 2, "axes_dims": [4, 4, 4]}
+    diffusers.ZImagePipeline(
+        diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+        vae(shift_factor=0.1),
+        *qwen3(transformers.Qwen3Model, 2),
+        diffusers.ZImageTransformer2DModel(in_channels=4, cap_feat_dim=8, **shape),
+    ).save_pretrained(folder)
+
+
+def qwen_image(folder):
+    shape = {"num_layers": 2, "attention_head_dim": 8, "num_attention_heads": 2, "axes_dims_rope": (2, 2, 4)}
+    rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [2, 1, 1]}
+    text = {"vocab_size": 264, "num_hidden_layers": 1, "initializer_range": 0.3, "rope_parameters": rope, **LANGUAGE}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 8}
+    statistics = {"latents_mean": [0.1, -0.2, 0.3, 0.0], "latents_std": [0.5, 1.0, 1.5, 2.0]}
+    shift = {"use_dynamic_shifting": True, "max_shift": 0.9, "max_image_seq_len": 300, "shift_terminal": 0.02}
+    diffusers.QwenImagePipeline(
+        diffusers.FlowMatchEulerDiscreteScheduler(**shift),
+        diffusers.AutoencoderKLQwenImage(8, 4, [1, 1], 1, temperal_downsample=[False], **statistics),
+        transformers.Qwen2_5_VLForConditionalGeneration(
+            transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision)
+        ),
+        qwen_tokenizer(),
+        diffusers.QwenImageTransformer2DModel(in_channels=16, out_channels=4, joint_attention_dim=8, **shape),
+    ).save_pretrained(folder)
+
+
+LARGE_FLOWS = ["flux", "klein", "z_image", "qwen_image"]
 
 
 def classifier(folder):
@@ -187,6 +272,8 @@ def config(built, pictures, kind, family="sd", **sections):
     else:
         raw["model"] = {"pretrained": built(family)}
         raw["unet"] = {} if kind == "textual_inversion" else {"lora": {"rank": 2, "alpha": 6}}
+    if family in (*LARGE_FLOWS, "schnell", "distilled_klein"):
+        raw["sample"]["size"] = SIZE
     if kind == "dpo":
         raw["data"] = {"type": "pairs", "path": str(Path(pictures).with_name("pairs"))}
     if "rewards" in TRAINERS[kind]:

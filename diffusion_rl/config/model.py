@@ -7,6 +7,8 @@ from pydantic import Field, Tag, field_validator, model_validator
 from diffusion_rl.config.base import REQUIRED, Count, Name, Positive, Section, Share, by_type, key
 from diffusion_rl.config.locations import Location, is_safetensors
 
+USUAL_LORA_TARGETS = ("to_q", "to_k", "to_v", "to_out.0")
+
 Widths = Annotated[list[Annotated[int, Field(gt=0, multiple_of=8)]], Field(min_length=1)]
 Beta = Annotated[float, Field(gt=0, lt=1)]
 
@@ -36,6 +38,13 @@ class ModelConfig(Section):
     vae: Location | None = key(None, "Hub id, folder or `.safetensors` file of a VAE to use in the checkpoint's place.")
     loras: list[FrozenLora] = key([], "LoRAs to apply, frozen, under what is trained.")
     embeddings: list[Location] = key([], "Textual-inversion files whose placeholders prompts may use.")
+    quantize: Literal["fp8", "int8", "nf4"] | None = key(
+        None, "Store the denoiser's frozen matrices in 8 or 4 bits. `int8` and `nf4` need bitsandbytes."
+    )
+    offload_text_encoder: bool = key(
+        True, "Keep T5 or Qwen in CPU memory, and lend it the GPU only while it encodes new prompts.", resumable=True
+    )
+    tile_vae: bool = key(False, "Encode and decode large images in overlapping tiles, which changes them slightly.")
     t5: bool = key(True, "Use Stable Diffusion 3's T5 encoder, if the checkpoint has it.")
     t5_tokens: Count = key(256, "Length of Stable Diffusion 3's T5 sequence: `max_sequence_length` in diffusers.")
 
@@ -65,7 +74,9 @@ class LoraConfig(Section):
     rank: Count = key(4, "Rank of each adapter.")
     alpha: Positive | None = key(None, "The adapters are scaled by alpha / rank. Default: the rank.")
     targets: list[Name] = key(
-        ["to_q", "to_k", "to_v", "to_out.0"], "Endings of the names of the layers to adapt.", min_length=1
+        list(USUAL_LORA_TARGETS),
+        "Endings of the names of the layers to adapt. FLUX, Z-Image and Qwen-Image default to attention and MLPs.",
+        min_length=1,
     )
     kohya_export: bool = key(False, "Also export in the layout that ComfyUI and AUTOMATIC1111 read.", resumable=True)
 
@@ -158,7 +169,7 @@ Architecture = Annotated[
 
 
 class UNetConfig(Section):
-    """The denoising network (in Stable Diffusion 3, the transformer) and how it is trained."""
+    """The denoising network (a UNet or a transformer) and how it is trained."""
 
     lora: LoraConfig | None = key(None, "Train adapters. Default: train all the weights.")
     architecture: Architecture | None = key(None, "Build a new network instead of loading `model.pretrained`.")

@@ -8,7 +8,10 @@ from diffusion_rl.errors import InputError
 
 def check_process_count(stage: Stage, processes: int) -> None:
     if stage.train.batch_size < processes:
-        raise InputError(f"train.batch_size ({stage.train.batch_size}) is less than the {processes} processes")
+        raise InputError(
+            f"train.batch_size ({stage.train.batch_size}) is less than the {processes} processes, over all of which it "
+            f"counts; use --set train.batch_size={processes} or more, or fewer processes"
+        )
 
 
 def describe_plan(stage: Stage, processes: int) -> str:

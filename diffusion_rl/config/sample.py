@@ -23,7 +23,7 @@ class SampleConfig(Section):
 
     steps: Count = key(50, "Denoising steps.")
     guidance_scale: NonNegative | None = key(
-        None, "Classifier-free guidance; 1 is none. Default: 5 where it applies; for `nft`, 1."
+        None, "Guidance; 1 is none. Default: 5, or the stock pipeline's for FLUX, Z-Image and Qwen-Image; for `nft`, 1."
     )
     negative_prompt: Prompt = key("", "The prompt that guidance steers away from.")
     eta: Share = key(

@@ -107,6 +107,8 @@ class Sections(Section):
         if (self.model.pretrained is None) == (self.unet.architecture is None):
             raise ValueError("needs exactly one of model.pretrained and unet.architecture")
         trainer.check(self)
+        if self.model.quantize and self.train.sharding:
+            raise ValueError("train.sharding cannot split quantised weights; leave out model.quantize")
         if isinstance(self.unet.architecture, CascadeArchitecture):
             has_embeddings = isinstance(self.data, WebDatasetConfig) and self.data.embeddings
             if not (has_embeddings or self.unet.architecture.image_encoder):

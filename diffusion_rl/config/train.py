@@ -47,9 +47,9 @@ class LrScheduleConfig(Section):
 
 
 class OptimizerConfig(Section):
-    """The optimiser. A key that is left out takes torch's default."""
+    """The optimiser. A key that is left out takes the class's default."""
 
-    type: Name = key("AdamW", "A class in `torch.optim`.")
+    type: Name = key("AdamW", "A class in `torch.optim`, or any by its path, such as `bitsandbytes.optim:AdamW8bit`.")
     betas: Annotated[list[Decay], Field(min_length=2, max_length=2)] | None = key(None, "Adam's two decay rates.")
     eps: Positive | None = key(None, "Adam's epsilon.")
     amsgrad: bool | None = key(None, "Use AMSGrad.")
@@ -97,7 +97,15 @@ class TrainConfig(Section):
     max_grad_norm: Positive | Off = key(1.0, "Clip the gradient to this norm.")
     ema: EmaConfig | Off = key(False, "Average the weights. On by default for new tokens.", resumable=False)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = key(
-        "auto", "Precision of the networks. `auto`: bf16 where the hardware has it, else fp16 on a GPU, else fp32."
+        "auto",
+        "Precision of the networks. `auto`: bf16 where the hardware has it, else fp16 on a GPU, else fp32. It avoids "
+        "bf16 for `ddpo` with several updates a rollout, and fp16 for models that overflow in it.",
+    )
+    compile: bool = key(False, "Compile the denoiser's blocks with `torch.compile`.")
+    sharding: Literal["fsdp", "hsdp"] | None = key(
+        None,
+        "Split the denoiser, its gradients and the optimiser's state over all processes (`fsdp`), or over each "
+        "machine's (`hsdp`). Default: each process holds them whole.",
     )
     tf32: bool = key(True, "Allow TF32 matrix products on NVIDIA GPUs.")
     save_every_steps: Count | None = key(None, "Updates between checkpoints. Default: 100.")
@@ -124,6 +132,12 @@ class TrainConfig(Section):
     @classmethod
     def _true_is_the_default(cls, value: Any) -> Any:
         return {} if value is True else value
+
+    @model_validator(mode="after")
+    def _optimizer_takes_shards(self) -> Self:
+        if self.sharding and self.optimizer.type.lower() not in ("adamw", "adam", "sgd"):
+            raise ValueError(f"sharding works with AdamW, Adam and SGD, and not with {self.optimizer.type}")
+        return self
 
     @model_validator(mode="after")
     def _one_unit_each(self) -> Self:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -24,6 +25,7 @@ from diffusion_rl.data.listed import ListedData
 from diffusion_rl.data.pairs import read_pairs
 from diffusion_rl.data.scanning import scan_folder
 from diffusion_rl.data.shapes import draw_shapes
+from diffusion_rl.data.sharing import indexed_once
 from diffusion_rl.data.streamed import StreamedData
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.images import Size
@@ -74,9 +76,11 @@ def _open(
     if isinstance(config, ShapesConfig):
         return ListedData(draw_shapes(config, seed), config, buckets, seed, processes)
     if isinstance(config, PairsConfig):
-        return ListedData(read_pairs(config, captions == "required"), config, buckets, seed, processes)
+        pairs = indexed_once(config.path, partial(read_pairs, config, captions == "required"), processes)
+        return ListedData(pairs, config, buckets, seed, processes)
     assert isinstance(config, FolderConfig)
-    data = ListedData(scan_folder(config, captions != "ignored", processes), config, buckets, seed, processes)
+    examples = indexed_once(config.path, partial(scan_folder, config, captions != "ignored"), processes)
+    data = ListedData(examples, config, buckets, seed, processes)
     if captions == "required" and config.caption is None and not any(data.captions or []):
         raise InputError(
             f"{config.path}: no image has a caption; looked for NAME.txt beside each, metadata.jsonl and "

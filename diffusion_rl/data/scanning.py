@@ -24,11 +24,10 @@ from diffusion_rl.data.tables import find_column
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.io.files import hash_texts, sha256
-from diffusion_rl.parallel.processes import Processes
 
 log = redaction.logger(__name__)
 
-_MAX_THREADS = 8
+_MAX_THREADS = 16
 _PICTURES_A_JOB = 64
 
 
@@ -40,9 +39,8 @@ class _Listed:
     caption: Callable[[], Lines | None]
 
 
-def scan_folder(config: FolderConfig, read_captions: bool, processes: Processes | None = None) -> list[Example]:
-    """Return the usable examples. With `processes`, each one examines a part, so all of them must make this call."""
-    processes = processes or Processes()
+def scan_folder(config: FolderConfig, read_captions: bool) -> list[Example]:
+    """Return the usable examples."""
     broken = BrokenSamples(config.path, config.max_broken)
     listed = _list_pictures(config, read_captions and config.caption is None, broken)
     captioner = Captioner(config.caption_lines)
@@ -51,8 +49,7 @@ def scan_folder(config: FolderConfig, read_captions: bool, processes: Processes 
         return [_examined(picture, captioner) for picture in job]
 
     with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
-        own_examples = list(chain.from_iterable(pool.map(examine, chunks(processes.shard(listed), _PICTURES_A_JOB))))
-    examined = list(chain.from_iterable(processes.gather_objects(own_examples)))
+        examined = list(chain.from_iterable(pool.map(examine, chunks(listed, _PICTURES_A_JOB))))
 
     usable = [example for example in examined if not example.error]
     if not usable:

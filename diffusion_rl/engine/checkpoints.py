@@ -12,17 +12,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from diffusion_rl import redaction
 from diffusion_rl.config.loading import validate
 from diffusion_rl.config.root import Config
+from diffusion_rl.engine.sharing import shared_folder
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import sha256
 from diffusion_rl.io.layout import CHECKPOINT_INDEX
 from diffusion_rl.io.ledger import Ledger
 from diffusion_rl.models.weights.delta import Weights
+from diffusion_rl.parallel.nested import join, split
+from diffusion_rl.parallel.strategy import Parallel, save_tensors
 
 log = redaction.logger(__name__)
 
@@ -78,20 +81,21 @@ class Checkpoint:
         return validate(Config, self.index["config"], str(self.path / INDEX))
 
     def start(self) -> Weights:
-        """The weight delta with which the run began."""
-        return _load(self.path / ".." / START)
+        """The weight delta with which the run began. Like the trained weights, it is mapped from its file."""
+        return load_file(self.path / ".." / START)
 
     def trained_weights(self) -> TrainedWeights:
         has_average = "average.safetensors" in self.index["files"]
-        average = _load(self.path / "average.safetensors") if has_average else None
-        return TrainedWeights(_load(self.path / "weights.safetensors"), average)
+        average = load_file(self.path / "average.safetensors") if has_average else None
+        return TrainedWeights(load_file(self.path / "weights.safetensors"), average)
 
     def result(self) -> Weights:
         """The whole weight delta, averaged where there is an average."""
         return self.start() | self.trained_weights().result
 
-    def state(self) -> dict[str, Any]:
-        return _join(self.index["state"], _load(self.path / "state.safetensors"))
+    def state(self, mapped: bool = False) -> dict[str, Any]:
+        tensors = load_file(self.path / "state.safetensors")
+        return join(self.index["state"], tensors if mapped else _copied(tensors))
 
 
 class Checkpoints:
@@ -127,11 +131,11 @@ class Checkpoints:
         return None
 
     def start(self) -> Weights:
-        return _load(self.folder / START)
+        return load_file(self.folder / START)
 
     def save_start(self, weights: Weights) -> None:
         with self.ledger.writing(self.folder / START) as partial:
-            _save(weights, partial)
+            save_tensors(weights, partial)
 
     def copy_in(self, checkpoint: Checkpoint) -> None:
         """Copy in a checkpoint of another folder, with its starting weights and the best one that it names."""
@@ -150,20 +154,22 @@ class Checkpoints:
                     if (source / name).exists():
                         shutil.copyfile(source / name, partial / name)
 
-    def save(self, index: dict[str, Any], weights: TrainedWeights, state: dict[str, Any]) -> None:
-        """`index` holds the step, the best step, the config and the fingerprints."""
-        self._start_digest = self._start_digest or sha256(self.folder / START)
+    def save(self, index: dict[str, Any], weights: TrainedWeights, state: dict[str, Any], parallel: Parallel) -> None:
+        """Every process calls it. `index` holds the step, the best step, the config and the fingerprints."""
         tensors: dict[str, Tensor] = {}
-        index = {"format_version": FORMAT_VERSION, **index, "state": _split(state, tensors), "files": {}}
-        with self.ledger.writing(self.path(index["step"])) as partial:
-            partial.mkdir()
+        index = {"format_version": FORMAT_VERSION, **index, "state": split(state, tensors)}
+        with shared_folder(self.ledger.writing(self.path(index["step"])), parallel.processes) as partial:
             for name, content in {"weights": weights.raw, "average": weights.average, "state": tensors}.items():
                 if content is not None:
-                    file = partial / f"{name}.safetensors"
-                    _save(content, file)
-                    index["files"][file.name] = sha256(file)
-            index["files"][f"../{START}"] = self._start_digest
-            (partial / INDEX).write_text(json.dumps({**index, "sha256": _digest(index)}))
+                    parallel.save(content, partial / f"{name}.safetensors")
+            if parallel.processes.is_main:
+                self._write_index(index, partial)
+
+    def _write_index(self, index: dict[str, Any], folder: Path) -> None:
+        self._start_digest = self._start_digest or sha256(self.folder / START)
+        files = {name: sha256(folder / name) for name in _FILES if (folder / name).exists()}
+        index = index | {"files": files | {f"../{START}": self._start_digest}}
+        (folder / INDEX).write_text(json.dumps({**index, "sha256": _digest(index)}))
 
     def rotate(self, keep: int | Literal["all"]) -> None:
         """Remove all but the `keep` latest, and whichever those name as the best. Extra ones do not count."""
@@ -209,32 +215,6 @@ def _digest(index: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(json.loads(json.dumps(index)), sort_keys=True).encode()).hexdigest()
 
 
-def _load(path: Path) -> Weights:
-    # Copies, because a file that stays memory-mapped cannot be deleted on Windows or NFS.
-    return {name: tensor.clone() for name, tensor in load_file(path).items()}
-
-
-def _save(tensors: Weights, path: Path) -> None:
-    save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path)
-
-
-def _split(node: Any, tensors: dict[str, Tensor]) -> Any:
-    """`node` as JSON, with each tensor moved to `tensors` and {"$tensor": its key} in its place."""
-    if isinstance(node, Tensor):
-        key = str(len(tensors))
-        tensors[key] = node
-        return {"$tensor": key}
-    if isinstance(node, dict):
-        return {name: _split(value, tensors) for name, value in node.items()}
-    return [_split(item, tensors) for item in node] if isinstance(node, list | tuple) else node
-
-
-def _join(node: Any, tensors: dict[str, Tensor]) -> Any:
-    """The inverse of `_split`."""
-    if isinstance(node, list):
-        return [_join(item, tensors) for item in node]
-    if not isinstance(node, dict):
-        return node
-    if "$tensor" in node:
-        return tensors[node["$tensor"]]
-    return {name: _join(value, tensors) for name, value in node.items()}
+def _copied(tensors: Weights) -> Weights:
+    """A file that stays mapped into memory cannot be deleted on Windows or NFS."""
+    return {name: tensor.clone() for name, tensor in tensors.items()}

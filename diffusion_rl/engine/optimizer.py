@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from diffusion_rl import plugins
 from diffusion_rl.config.messages import nearest
 from diffusion_rl.config.train import TrainConfig
 from diffusion_rl.errors import InputError
-from diffusion_rl.parallel.strategy import Parallel
+from diffusion_rl.parallel.shards import copy_into, own_part
+from diffusion_rl.parallel.strategy import Parallel, gradients
 
 
 class Step(NamedTuple):
@@ -20,7 +22,7 @@ class Step(NamedTuple):
 
 
 class Optimizer:
-    """The trained parameters and their optimiser state are always fp32. With `fp16` the loss is scaled."""
+    """The trained parameters are always fp32. With `fp16` the loss is scaled."""
 
     def __init__(self, named: Mapping[str, nn.Parameter], config: TrainConfig, parallel: Parallel, fp16: bool) -> None:
         self.named = dict(sorted(named.items()))
@@ -35,25 +37,37 @@ class Optimizer:
             parameter.grad = torch.zeros_like(parameter)
 
     def backward(self, loss: Tensor) -> None:
-        self.scaler.scale(loss).backward()
+        self.parallel.backward(self.scaler.scale(loss))
+
+    def has_finite_gradient(self, value: Tensor) -> bool:
+        """Call it between updates, with the same value in every process."""
+        self.parallel.backward(value)
+        norm = self.parallel.total_norm(gradients(self.parameters))
+        self._clear_gradients()
+        return bool(norm.isfinite())
+
+    def _clear_gradients(self) -> None:
+        torch._foreach_zero_([own_part(gradient) for gradient in gradients(self.parameters)])
 
     def step(self, lr: float, loss_is_finite: bool) -> Step:
         """Apply the accumulated gradient, unless it or the loss is not finite."""
         self.parallel.sum_gradients(self.parameters)
         if self.scaler.is_enabled():
-            self.scaler.scale(self.parameters[0].new_zeros(()))  # starts the scaler if there was no micro-batch
-            self.scaler.unscale_(self.inner)
-        norm = self.parallel.gradient_norm(self.parameters)
+            self.scaler.scale(torch.zeros((), device=self.parallel.device))  # starts it if there was no micro-batch
+            with self.parallel.updating():
+                self.scaler.unscale_(self.inner)
+        norm = self.parallel.total_norm(gradients(self.parameters))
         step = Step(float(norm), was_applied=loss_is_finite and math.isfinite(norm))
         if step.was_applied:
-            if self.max_norm:
-                nn.utils.clip_grads_with_norm_(self.parameters, self.max_norm, norm)
             for group in self.inner.param_groups:
                 group["lr"] = lr
-            self.inner.step()
+            with self.parallel.updating():
+                if self.max_norm:
+                    nn.utils.clip_grads_with_norm_(self.parameters, self.max_norm, norm)
+                self.inner.step()
             self.updates_applied += 1
         self.scaler.update()
-        self.inner.zero_grad(set_to_none=False)
+        self._clear_gradients()
         return step
 
     @property
@@ -63,7 +77,10 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: self.inner.state.get(parameter, {}) for name, parameter in self.named.items()}
-        return {"state": state, "scaler": self.scaler.state_dict(), "updates_applied": self.updates_applied}
+        saved = {"state": state, "scaler": self.scaler.state_dict(), "updates_applied": self.updates_applied}
+        if not type(self.inner).__module__.startswith("torch.optim"):  # Prodigy keeps its step size in its groups
+            saved["groups"] = [_without(group, "params", "lr", "weight_decay") for group in self.inner.param_groups]
+        return saved
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         # torch numbers the parameters in the order of their groups.
@@ -74,9 +91,15 @@ class Optimizer:
             if own := saved["state"][names[parameter]]:
                 state[number] = _laid_out_like(own, parameter)
         self.inner.load_state_dict({**self.inner.state_dict(), "state": state})
+        for group, settings in zip(self.inner.param_groups, saved.get("groups", []), strict=False):
+            group.update(settings)
         if saved["scaler"]:
             self.scaler.load_state_dict(saved["scaler"])
         self.updates_applied = saved["updates_applied"]
+
+
+def _without(group: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in group.items() if name not in names}
 
 
 def _laid_out_like(state: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
@@ -84,11 +107,15 @@ def _laid_out_like(state: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
     laid_out = dict(state)
     for name, value in state.items():
         if isinstance(value, Tensor) and value.shape == parameter.shape:
-            laid_out[name] = torch.empty_like(parameter).copy_(value)
+            laid_out[name] = copy_into(torch.empty_like(parameter, dtype=value.dtype), value)
+        elif isinstance(value, Tensor):
+            laid_out[name] = value.clone()
     return laid_out
 
 
 def _optimizer_class(name: str) -> type[torch.optim.Optimizer]:
+    if "." in name or ":" in name:
+        return _imported_class(name)
     # LBFGS needs a closure, and SparseAdam sparse gradients.
     unusable = ("Optimizer", "LBFGS", "SparseAdam")
     classes = {
@@ -97,6 +124,18 @@ def _optimizer_class(name: str) -> type[torch.optim.Optimizer]:
     if name.lower() not in classes:
         raise InputError(f'train.optimizer.type = "{name}": not a usable torch optimiser{nearest(name, classes)}')
     return classes[name.lower()]
+
+
+def _imported_class(path: str) -> type[torch.optim.Optimizer]:
+    kind = plugins.find(path if ":" in path else ":".join(path.rsplit(".", 1)))
+    if not (isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer)):
+        raise InputError(f'train.optimizer.type = "{path}": not a subclass of torch.optim.Optimizer')
+    if hasattr(kind, "eval"):
+        raise InputError(
+            f'train.optimizer.type = "{path}": schedule-free optimisers are not supported, because their results are '
+            "not the weights that they train; train.ema averages the weights instead"
+        )
+    return kind
 
 
 def _torch_optimizer(parameters: list[nn.Parameter], config: TrainConfig) -> torch.optim.Optimizer:

@@ -63,11 +63,10 @@ class Recorder:
         path = self.checkpoints.path(progress.step)
         if self._saved and (self._saved.step, self._saved.assessed) == (progress.step, progress.assessed):
             return path
-        weights = state.weights()
-        rest = state.state_dict()
+        index = {"step": progress.step, "best_step": progress.best_step, "config": as_json(self.config)}
+        index |= {"fingerprints": self.fingerprints, "is_extra": is_extra}
+        self.checkpoints.save(index, state.weights(), state.state_dict(), state.optimizer.parallel)
         if self.processes.is_main:
-            index = {"step": progress.step, "best_step": progress.best_step, "config": as_json(self.config)}
-            self.checkpoints.save(index | {"fingerprints": self.fingerprints, "is_extra": is_extra}, weights, rest)
             files = [*self.folder.ledger.owned().intersection(path.iterdir()), self.folder.checkpoints / START]
             by_name = {file.relative_to(self.folder.path).as_posix(): file for file in files}
             self.tracker.log_checkpoint(progress.step, by_name)

@@ -22,7 +22,7 @@ def saving_on_failure(state: TrainingState, recorder: Recorder, processes: Proce
         raise DivergedError(f"{error}. {_advice_after_divergence(recorder)}") from None
     except (Exception, Stopped) as error:
         was_bad_from_the_start = isinstance(error, InputError) and state.progress.step == 0
-        if was_bad_from_the_start or not state.can_roll_back:
+        if was_bad_from_the_start or not state.can_roll_back or state.optimizer.parallel.is_broken:
             raise
         _free_activations(error)
         if not isinstance(error, PeerError):

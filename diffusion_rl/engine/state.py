@@ -11,6 +11,7 @@ from diffusion_rl.engine.checkpoints import Checkpoint, TrainedWeights
 from diffusion_rl.engine.ema import Ema
 from diffusion_rl.engine.health import check_health
 from diffusion_rl.engine.optimizer import Optimizer
+from diffusion_rl.parallel.shards import copy_into, is_sharded
 from diffusion_rl.trainers.base import Trainer
 
 
@@ -63,23 +64,23 @@ class TrainingState:
         self._trainer_state = self._finished_trainer_state
         # It may have been broken off while a copy of the weights stood in for them.
         for parameter, storage in zip(self.optimizer.parameters, self._storage, strict=True):
-            parameter.data = storage
+            if not is_sharded(parameter):
+                parameter.data = storage
 
     def check_health(self, with_gradient: bool = False) -> None:
         """Raise DivergedError if the weights or their average have diverged."""
-        check_health(self.trainer.model, with_gradient)
+        check_health(self.trainer.model, self.optimizer, with_gradient)
         if self.ema:
             with self.ema.active():
-                check_health(self.trainer.model)
+                check_health(self.trainer.model, self.optimizer)
 
     def averaged(self) -> AbstractContextManager[None]:
         """Let the model compute with the EMA, if there is one."""
         return self.ema.active() if self.ema else nullcontext()
 
     def weights(self) -> TrainedWeights:
-        """Every process must call this."""
-        whole = self.optimizer.parallel.whole_weights
-        return TrainedWeights(whole(self.optimizer.named), whole(self.ema.values) if self.ema else None)
+        """As this process holds them, which may be in shards."""
+        return TrainedWeights(dict(self.optimizer.named), self.ema.values if self.ema else None)
 
     def state_dict(self) -> dict[str, Any]:
         """All but the weights. Every process must call this."""
@@ -93,10 +94,10 @@ class TrainingState:
     def restore(self, checkpoint: Checkpoint) -> None:
         weights = checkpoint.trained_weights()
         for name, parameter in self.optimizer.named.items():
-            parameter.copy_(weights.raw[name])
+            copy_into(parameter, weights.raw[name])
         if self.ema and weights.average:
             self.ema.load(weights.average)
-        state = checkpoint.state()
+        state = checkpoint.state(mapped=self.optimizer.parallel.is_sharded)
         self.optimizer.load_state_dict(state["optimizer"])
         self.trainer.load_state_dict(state["trainer"])
         self.progress = Progress(**state["progress"])

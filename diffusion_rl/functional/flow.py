@@ -1,6 +1,7 @@
 """The rectified-flow schedule and its stochastic sampler step."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,19 @@ from torch import Tensor
 
 from diffusion_rl.functional.gaussian import Gaussian
 from diffusion_rl.functional.schedule import Schedule
+
+
+def shifted(s: Tensor, shift: float) -> Tensor:
+    """shift s / (1 + (shift - 1) s), which moves levels towards high noise (Esser et al. 2024, eq. 23)."""
+    return shift * s / (1 + (shift - 1) * s)
+
+
+def even_grid(steps: int, shift: float, last: float | None = None) -> Tensor:
+    """[steps]: the levels 1, ..., 1 / steps, shifted, and then stretched to end at `last`."""
+    s = shifted(torch.linspace(1, 1 / steps, steps, dtype=torch.float64), shift)
+    if last and steps > 1:
+        return 1 - (1 - s) * (1 - last) / (1 - s[-1])
+    return s
 
 
 @dataclass
@@ -20,25 +34,25 @@ class FlowSchedule(Schedule):
 
     train_timesteps: int = 1000
     shift: float = 1.0
-
-    def _shifted(self, s: Tensor) -> Tensor:
-        return self.shift * s / (1 + (self.shift - 1) * s)
+    grid: Callable[[int], Tensor] | None = None
+    """The levels s of a sampler with so many steps, where they are not Stable Diffusion 3's."""
 
     def coefficients(self, t: Tensor) -> tuple[Tensor, Tensor]:
         sigma = t.view(-1, 1, 1, 1) / self.train_timesteps
         return 1 - sigma, sigma
 
     def training_timesteps(self) -> Tensor:
-        return (
-            self._shifted(torch.arange(1, self.train_timesteps + 1).double() / self.train_timesteps)
-            * self.train_timesteps
-        ).float()
+        levels = torch.arange(1, self.train_timesteps + 1).double() / self.train_timesteps
+        return (shifted(levels, self.shift) * self.train_timesteps).float()
 
     def sampling_timesteps(self, steps: int) -> Tensor:
-        # As in diffusers, the grid ends at the least training level, which is then shifted a second time.
+        levels = self.grid(steps) if self.grid else self._twice_shifted_grid(steps)
+        return torch.cat([(levels * self.train_timesteps).float(), torch.zeros(1)])
+
+    def _twice_shifted_grid(self, steps: int) -> Tensor:
+        """As in diffusers, it ends at the least training level, which is then shifted a second time."""
         least = float(self.training_timesteps()[0]) / self.train_timesteps
-        t = self._shifted(torch.linspace(1, least, steps, dtype=torch.float64)) * self.train_timesteps
-        return torch.cat([t.float(), torch.zeros(1)])
+        return shifted(torch.linspace(1, least, steps, dtype=torch.float64), self.shift)
 
     def transition(self, output: Tensor, x: Tensor, t: Tensor, t_next: Tensor, eta: float) -> Gaussian:
         """An Euler-Maruyama step of the SDE with the flow's marginals (Flow-GRPO, Liu et al. 2025).

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
 
 from diffusion_rl.config.parsing import read_json
 from diffusion_rl.errors import InputError
@@ -26,6 +26,8 @@ def loading(what: str, advice: str = "") -> Iterator[None]:
     except Exception as error:
         reason = " ".join(str(error).split())[:400].rstrip(".") or type(error).__name__
         message = f"cannot load {what}: {reason}"
+        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+            advice = "It is gated: accept its terms on its page at huggingface.co, and then run `hf auth login`"
         raise InputError(f"{message}. {advice}" if advice else message) from error
 
 

@@ -1,7 +1,8 @@
 """Between images in [0, 1] and the samples that a denoiser works on."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import torch
 from diffusers import AutoencoderKL
@@ -12,6 +13,8 @@ from diffusion_rl.functional.gaussian import Gaussian
 from diffusion_rl.io.hub import fingerprint
 from diffusion_rl.models.source import Source
 from diffusion_rl.parallel.precision import at_least_fp32, autocast, store_frozen_layers
+
+_PIXELS_A_PASS = 2**19
 
 
 class Codec(ABC):
@@ -36,7 +39,8 @@ class Codec(ABC):
 
     def enable_gradient_checkpointing(self) -> None:
         for network in self.networks().values():
-            network.enable_gradient_checkpointing()
+            if network._supports_gradient_checkpointing:
+                network.enable_gradient_checkpointing()
 
     def fingerprint(self) -> str:
         """A hash of what decides the result of `encode`."""
@@ -60,43 +64,55 @@ class Pixels(Codec):
 
 
 class Vae(Codec):
-    """A VAE's latents, shifted and scaled to about unit variance."""
+    """A VAE's latents, as (latent - shift) x scale, which has about unit variance. Both may differ by channel."""
 
     has_latents = True
 
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: Any, channels: int, downscale: int, scale: Tensor, shift: Tensor) -> None:
         self.network = network
+        self.channels = channels
+        self.downscale = downscale
+        self.scale = scale.view(-1, 1, 1)
+        self.shift = shift.view(-1, 1, 1)
         self.needs_fp32 = False
-        self.channels = network.config.latent_channels
-        self.downscale = 2 ** (len(network.config.block_out_channels) - 1)
-        self.scale = network.config.scaling_factor
-        self.shift = network.config.shift_factor or 0.0
         self.dtype = torch.float32
 
-    @classmethod
-    def load(cls, source: Source, denoiser: Any) -> "Vae":
-        """The checkpoint's VAE, whose latents must be all that the `denoiser` network reads."""
-        vae = cls(source.component(AutoencoderKL, "vae"))
-        if vae.network.config.latents_mean or vae.network.config.latents_std:
+    @staticmethod
+    def load(source: Source, denoiser_channels: int) -> "Vae":
+        network = source.component(AutoencoderKL, "vae")
+        config = network.config
+        if config.latents_mean or config.latents_std:
             raise InputError(f"the VAE of {source.name} uses latents_mean, which is not supported for this family")
-        if source.replacement_vae and vae.channels != denoiser.config.in_channels:
-            raise InputError(
-                f"model.vae has {vae.channels} latent channels, and the model {denoiser.config.in_channels}"
-            )
-        if denoiser.config.in_channels != vae.channels or denoiser.config.get("time_cond_proj_dim"):
-            raise InputError(f"{source.name} is an inpainting, depth or guidance-distilled model; none is supported")
-        return vae
+        downscale = 2 ** (len(config.block_out_channels) - 1)
+        scale, shift = torch.tensor([config.scaling_factor, config.shift_factor or 0.0], dtype=torch.float64)
+        return Vae(network, config.latent_channels, downscale, scale, shift).checked(source, denoiser_channels)
+
+    def checked(self, source: Source, denoiser_channels: int) -> Self:
+        """The latents must be all that the denoiser reads."""
+        if self.channels == denoiser_channels:
+            return self
+        if source.replacement_vae:
+            raise InputError(f"model.vae has {self.channels} latent channels, and the model {denoiser_channels}")
+        raise InputError(f"{source.name} is an inpainting or depth model, which is not supported")
+
+    def raw_posterior(self, pixels: Tensor) -> Gaussian:
+        posterior = self.network.encode(pixels).latent_dist
+        return Gaussian(at_least_fp32(posterior.mean), at_least_fp32(posterior.std))
+
+    def raw_pixels(self, latents: Tensor) -> Tensor:
+        return at_least_fp32(self.network.decode(latents).sample)
 
     def encode(self, images: Tensor) -> Gaussian:
         with autocast(images.device, self.dtype):
-            posterior = self.network.encode(images * 2 - 1).latent_dist
-        mean = (at_least_fp32(posterior.mean) - self.shift) * self.scale
-        return Gaussian(mean, at_least_fp32(posterior.std) * self.scale)
+            raw = Gaussian.joined([self.raw_posterior(part) for part in _slices(images * 2 - 1, upscale=1)])
+        scale, shift = self.scale.to(raw.mean), self.shift.to(raw.mean)
+        return Gaussian((raw.mean - shift) * scale, raw.std * scale)
 
     def decode(self, x0: Tensor) -> Tensor:
+        latents = x0 / self.scale.to(x0) + self.shift.to(x0)
         with autocast(x0.device, self.dtype):
-            pixels = self.network.decode(x0 / self.scale + self.shift).sample
-        return _to_images(at_least_fp32(pixels))
+            pixels = torch.cat([self.raw_pixels(part) for part in _slices(latents, self.downscale)])
+        return _to_images(pixels)
 
     def networks(self) -> dict[str, Any]:
         return {"vae": self.network}
@@ -107,7 +123,14 @@ class Vae(Codec):
         store_frozen_layers(self.network, self.dtype)
 
     def fingerprint(self) -> str:
-        return fingerprint(self.network, f"{self.scale} {self.shift}")
+        settings = " ".join(map(str, [*self.scale.flatten().tolist(), *self.shift.flatten().tolist()]))
+        return fingerprint(self.network, settings + (" in tiles" if self.network.use_tiling else ""))
+
+
+def _slices(batch: Tensor, upscale: int) -> Sequence[Tensor]:
+    """A VAE's activations are as large as the images, so it takes only a few at a time."""
+    pixels = batch.shape[2] * batch.shape[3] * upscale**2
+    return batch.split(max(1, _PIXELS_A_PASS // pixels))
 
 
 def _to_images(pixels: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from diffusion_rl.models.inputs import Condition, Inputs
 
 if TYPE_CHECKING:
     from diffusion_rl.models.text.clip import ClipEncoder
+    from diffusion_rl.models.text.language import LanguageEncoder
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,11 @@ class Conditioner:
     embedding_dim: int | None = None
     """The length of the image embedding that it reads, if it reads one."""
 
-    def __init__(self) -> None:
-        self.text: dict[str, ClipEncoder] = {}
+    def __init__(
+        self, text: "dict[str, ClipEncoder] | None" = None, language: "dict[str, LanguageEncoder] | None" = None
+    ) -> None:
+        self.text = text or {}
+        self.language = language or {}
 
     def __call__(self, inputs: Inputs, augmentation: Augmentation | None, cache: bool) -> Condition:
         """Encode `inputs`, which have a size and whose tensors are on the device."""
@@ -42,10 +46,14 @@ class Conditioner:
         return inputs
 
     def networks(self) -> dict[str, Any]:
-        return {}
+        return {name: encoder.network for name, encoder in self._encoders().items()}
 
     def tokenizers(self) -> dict[str, Any]:
-        return {}
+        encoders = self._encoders().items()
+        return {name.replace("text_encoder", "tokenizer"): encoder.tokenizer for name, encoder in encoders}
 
-    def set_precision(self, dtype: torch.dtype) -> None:
-        """Store its networks in `dtype`, where they can bear it."""
+    def _encoders(self) -> dict[str, Any]:
+        return {**self.text, **self.language}
+
+    def forget_prompts(self) -> None:
+        """Empty its own cache of encodings."""

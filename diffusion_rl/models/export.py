@@ -16,7 +16,7 @@ from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.schedulers import stock_scheduler
 from diffusion_rl.models.source import INDEX
 from diffusion_rl.models.weights import files
-from diffusion_rl.models.weights.delta import Weights, apply_delta, is_lora, is_whole
+from diffusion_rl.models.weights.delta import Weights, apply_delta, is_lora, is_whole, with_alphas_folded_in
 from diffusion_rl.models.weights.foreign import read_lora
 from diffusion_rl.models.weights.lora import merge_lora
 
@@ -45,10 +45,10 @@ def write_export(
         _write_pipeline(config, whole, folder)
     elif config.scheduler.model_dump(exclude_none=True) or config.model.is_single_file:
         stock_scheduler(model.scheduler_config).save_pretrained(folder / "scheduler")
-    _write_adapters(delta, folder)
+    _write_adapters(model, delta, folder)
     if raw and not all(map(is_whole, raw)):
         (folder / "raw").mkdir()
-        _write_adapters(delta | raw, folder / "raw")
+        _write_adapters(model, delta | raw, folder / "raw")
     if has_lora and config.unet.lora and config.unet.lora.kohya_export:
         metadata = kohya_metadata(config, model, delta, step)
         files.write_kohya(delta, model.family.kohya_prefixes, metadata, folder / "kohya" / "lora.safetensors")
@@ -69,7 +69,7 @@ def _write_pipeline(config: Sections, delta: Weights, folder: Path) -> None:
     apply_delta(model, delta)
     for network in model.networks.values():
         merge_lora(network)
-    if config.sample.size:  # which stock pipelines read from the denoiser
+    if config.sample.size and "sample_size" in model.denoiser.network.config:  # where stock pipelines read it
         _, height, width = model.latent_shape
         if height == width or not model.codec.has_latents:  # the latent pipelines read one side
             model.denoiser.network.register_to_config(sample_size=height if height == width else [height, width])
@@ -93,8 +93,8 @@ def _remove_local_paths(component: Path) -> None:
         path.write_text(json.dumps(config | shareable(origins), indent=2))
 
 
-def _write_adapters(delta: Weights, folder: Path) -> None:
-    files.write_lora(delta, folder)
+def _write_adapters(model: DiffusionModel, delta: Weights, folder: Path) -> None:
+    files.write_lora(with_alphas_folded_in(delta) if model.family.exports_scaled_lora else delta, folder)
     files.write_embeddings(delta, folder)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from diffusion_rl.io.images import Size
 
@@ -75,4 +76,11 @@ def select(condition: Condition, rows: Tensor) -> Condition:
 
 
 def concatenate(conditions: Sequence[Condition]) -> Condition:
-    return {name: torch.cat([condition[name] for condition in conditions]) for name in conditions[0]}
+    return {name: _padded_together([condition[name] for condition in conditions]) for name in conditions[0]}
+
+
+def _padded_together(batches: Sequence[Tensor]) -> Tensor:
+    """Texts of unequal lengths get zeros at their ends."""
+    if len({batch.shape[1:] for batch in batches}) == 1:
+        return torch.cat(list(batches))
+    return pad_sequence([row for batch in batches for row in batch], batch_first=True)

@@ -10,7 +10,7 @@ from diffusion_rl.config.stage import Sections
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import seeded
 from diffusion_rl.io.images import Size
-from diffusion_rl.models.families import cascade, pixel, sd, sd3, sdxl
+from diffusion_rl.models.families import cascade, flux, klein, pixel, qwen_image, sd, sd3, sdxl, z_image
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.single_file import SingleFile, check_checkpoint, guess_configs
 from diffusion_rl.models.source import INDEX, Source
@@ -22,6 +22,10 @@ _FAMILIES: dict[str, Callable[[Source, Sections], DiffusionModel]] = {
     "StableDiffusionPipeline": sd.load,
     "StableDiffusionXLPipeline": sdxl.load,
     "StableDiffusion3Pipeline": sd3.load,
+    "FluxPipeline": flux.load,
+    "Flux2KleinPipeline": klein.load,
+    "ZImagePipeline": z_image.load,
+    "QwenImagePipeline": qwen_image.load,
     "DDPMPipeline": pixel.load,
     "DDIMPipeline": pixel.load,
     "PixelModel": pixel.load,
@@ -31,13 +35,14 @@ _FAMILIES: dict[str, Callable[[Source, Sections], DiffusionModel]] = {
 
 
 def load_model(config: Sections) -> DiffusionModel:
-    """The checkpoint or a new network: frozen, in fp32, on the CPU, with no adapters."""
+    """The checkpoint or a new network: frozen, on the CPU, with no adapters.
+
+    Denoisers and large text encoders have the dtype of their files until the model is placed. The rest is fp32.
+    """
     model = _build(config) if config.unet.architecture else _load_pretrained(config)
-    t5_keys = config.model.changed("t5", "t5_tokens")
-    if t5_keys and model.family.pipeline != sd3.PIPELINE:
-        raise InputError(f"model.{t5_keys[0]} applies to Stable Diffusion 3 alone")
-    if config.unet.lora and config.unet.lora.kohya_export and not model.family.kohya_prefixes:
-        raise InputError("unet.lora.kohya_export applies to Stable Diffusion 1.x, 2.x and XL alone")
+    _check_keys_apply(config, model)
+    if config.model.tile_vae:
+        model.networks["vae"].enable_tiling()
     for lora in config.model.loras:
         merge_into(model, read_lora(Path(lora.path), model), lora.scale)
     if config.unet.gradient_checkpointing:
@@ -46,6 +51,18 @@ def load_model(config: Sections) -> DiffusionModel:
     if config.sample.size:
         return _resized(model, config.sample.size)
     return model
+
+
+def _check_keys_apply(config: Sections, model: DiffusionModel) -> None:
+    t5_keys = config.model.changed("t5", "t5_tokens")
+    if t5_keys and model.family.pipeline != sd3.PIPELINE:
+        raise InputError(f"model.{t5_keys[0]} applies to Stable Diffusion 3 alone")
+    if config.unet.lora and config.unet.lora.kohya_export and not model.family.kohya_prefixes:
+        raise InputError("unet.lora.kohya_export applies to Stable Diffusion 1.x, 2.x and XL alone")
+    if config.model.changed("offload_text_encoder") and not model.conditioner.language:
+        raise InputError("model.offload_text_encoder has no effect, because the model has no large text encoder")
+    if config.model.tile_vae and not model.codec.has_latents:
+        raise InputError("model.tile_vae has no effect, because the model works on pixels")
 
 
 def _build(config: Sections) -> DiffusionModel:

@@ -1,26 +1,46 @@
 """The interface that trainers and samplers see."""
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from diffusion_rl.config.model import USUAL_LORA_TARGETS
+from diffusion_rl.config.sample import DEFAULT_GUIDANCE_SCALE, SampleConfig
 from diffusion_rl.functional.gaussian import Gaussian
+from diffusion_rl.functional.randomness import normal, seeds
+from diffusion_rl.functional.schedule import Schedule
 from diffusion_rl.io.images import Size
 from diffusion_rl.models.codecs import Codec
 from diffusion_rl.models.conditioner import Augmentation, Conditioner
 from diffusion_rl.models.denoiser import Denoiser
 from diffusion_rl.models.inputs import Condition, Inputs
-from diffusion_rl.models.schedulers import build_schedule
 from diffusion_rl.models.source import Source
 from diffusion_rl.models.text.clip import ClipEncoder
 from diffusion_rl.parallel.precision import at_least_fp32, autocast
+from diffusion_rl.parallel.strategy import Pass, PassInputs
+
+
+def usual_arguments(scale: float, negative_prompt: str) -> list[str]:
+    return [f"guidance_scale={scale}", *([f"negative_prompt={negative_prompt}"] if negative_prompt else [])]
+
+
+class Guidance(NamedTuple):
+    kind: Literal["classifier-free", "embedded", "distilled"] = "classifier-free"
+    """An `embedded` scale is an input of the denoiser. A `distilled` model has learned one scale, and takes none."""
+    usual_scale: float = DEFAULT_GUIDANCE_SCALE
+    stock_arguments: Callable[[float, str], list[str]] = usual_arguments
+    """The code that asks a stock pipeline for a scale, and for a negative prompt if its literal is not empty."""
+
+    def scale(self, settings: SampleConfig) -> float:
+        return self.usual_scale if settings.guidance_scale is None else settings.guidance_scale
 
 
 @dataclass(frozen=True)
 class Family:
-    """What stock tools make of a family's exports."""
+    """A family's conventions, and what stock tools make of its exports."""
 
     pipeline: str
     """The `_class_name` in model_index.json."""
@@ -31,6 +51,20 @@ class Family:
     has_fixed_size: bool = False
     kohya_prefixes: dict[str, str] = field(default_factory=dict)
     """How kohya's layout names each network."""
+    guidance: Guidance = field(default_factory=Guidance)
+    lora_targets: Sequence[str] = USUAL_LORA_TARGETS
+    needs_bf16: bool = False
+    """Whether its activations overflow in fp16."""
+    exports_scaled_lora: bool = False
+    """Whether alpha / rank is multiplied into an exported LoRA, for ComfyUI, which does not read diffusers' alpha."""
+
+    @classmethod
+    def large_flow(
+        cls, pipeline: str, guidance: Guidance, lora_targets: Sequence[str], settings: dict[str, Any] | None = None
+    ) -> "Family":
+        """One of the large flow transformers since FLUX.1."""
+        conventions: dict[str, Any] = {"loads_tokens": False, "needs_bf16": True, "exports_scaled_lora": True}
+        return cls(pipeline, settings or {}, guidance=guidance, lora_targets=lora_targets, **conventions)
 
 
 @dataclass(eq=False, repr=False)
@@ -48,9 +82,10 @@ class DiffusionModel:
     source: Source | None = None
 
     def __post_init__(self) -> None:
-        self.schedule = build_schedule(self.scheduler_config)
+        self.schedule = self.schedule_for(None)
         self.device = torch.device("cpu")
         self.dtype = torch.float32
+        self.in_step: Pass | None = None
 
     @property
     def cascade(self) -> list["DiffusionModel"]:
@@ -65,8 +100,12 @@ class DiffusionModel:
 
     @property
     def text(self) -> dict[str, ClipEncoder]:
-        """The text encoders that can train and take new words. A model that reads no text has none."""
+        """The text encoders that can train and take new words."""
         return self.conditioner.text
+
+    @property
+    def reads_text(self) -> bool:
+        return bool(self.conditioner.text or self.conditioner.language)
 
     @property
     def supports_guidance(self) -> bool:
@@ -96,10 +135,25 @@ class DiffusionModel:
         height, width = size or self.default_size
         return self.codec.channels, height // self.codec.downscale, width // self.codec.downscale
 
+    def schedule_for(self, size: Size | None) -> Schedule:
+        _, height, width = self.latent_shape_for(size)
+        return self.denoiser.schedule(self.scheduler_config, height, width)
+
     def forward(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
         """The denoiser's output for `x` [B, C, H, W] at `t` [B], in fp32 whatever it computes in."""
+        return (self.in_step or self.own_forward)(x, t, condition)
+
+    def own_forward(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
+        """As `forward`, with no regard for the other processes."""
         with autocast(self.device, self.dtype):
             return at_least_fp32(self.denoiser(x, t, condition))
+
+    def made_up_inputs(self) -> PassInputs:
+        """One row that the denoiser can take, at the highest noise level, made without any data."""
+        embeddings = torch.ones(1, self.embedding_dim) if self.embedding_dim else None
+        inputs = Inputs(["a picture"], embeddings, images=torch.zeros(1, 3, *self.default_size))
+        x = normal(seeds([0], "health"), self.latent_shape)
+        return x.to(self.device), self.schedule.training_timesteps()[-1:].to(self.device), self.condition(inputs)
 
     def encode(self, images: Tensor) -> Gaussian:
         """The posterior over clean samples, for images in [0, 1]."""
@@ -112,6 +166,11 @@ class DiffusionModel:
         """`inputs` with whatever the model derives from their images. Inputs that cannot drive it are refused."""
         with autocast(self.device, self.dtype):
             return self.cascade[0].conditioner.with_embeddings(inputs, self.device)
+
+    def expect_prompts(self, prompts: Iterable[str]) -> None:
+        """Let the large text encoders do their work on these prompts now, all at once."""
+        for encoder in self.conditioner.language.values():
+            encoder.prefetch(prompts)
 
     def condition(self, inputs: Inputs, augmentation: Augmentation | None = None, cache: bool = False) -> Condition:
         """Encode `inputs`. `cache` keeps each prompt's encoding, which is right only while no text encoder trains."""

@@ -1,6 +1,7 @@
 """Between our schedules and diffusers' scheduler configs, so that loss, sampler and export share one."""
 
 import inspect
+import math
 from typing import Any
 
 import diffusers
@@ -58,6 +59,30 @@ def latent_scheduler(saved: dict[str, Any], settings: SchedulerConfig) -> dict[s
     """As `resolve_scheduler`, without DDIM's default clipping, which ruins latents."""
     unclipped = saved if is_flow(saved) else saved | {"clip_sample": False}
     return resolve_scheduler(unclipped, settings)
+
+
+def sized_scheduler(saved: dict[str, Any], settings: SchedulerConfig) -> dict[str, Any]:
+    """As `resolve_scheduler`, for a flow whose shift may depend on the image's size unless the user gives one."""
+    if not is_flow(saved):
+        raise InputError(f"the checkpoint's scheduler is a {saved.get('_class_name')}, and this family needs a flow's")
+    if settings.num_train_timesteps:
+        raise InputError("scheduler.num_train_timesteps does not apply to this family")
+    sized = {name: saved.get(name) for name in ("use_dynamic_shifting", "shift_terminal")}
+    resolved = resolve_scheduler(saved | dict.fromkeys(sized), settings) | sized
+    return resolved | {"use_dynamic_shifting": bool(sized["use_dynamic_shifting"] and not settings.shift)}
+
+
+def usual_mu(config: dict[str, Any], tokens: int) -> float:
+    """The mu of diffusers' flow schedulers, which is linear in an image's tokens."""
+    few, many = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)
+    low, high = config.get("base_shift", 0.5), config.get("max_shift", 1.15)
+    return low + (high - low) * (tokens - few) / (many - few)
+
+
+def shift_at(config: dict[str, Any], mu: float) -> float:
+    if not config["use_dynamic_shifting"]:
+        return config.get("shift", 1.0)
+    return mu if config.get("time_shift_type") == "linear" else math.exp(mu)
 
 
 def resolve_scheduler(saved: dict[str, Any], settings: SchedulerConfig) -> dict[str, Any]:

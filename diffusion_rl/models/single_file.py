@@ -12,7 +12,7 @@ from torch import Tensor
 from diffusion_rl import redaction
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.hub import loading
-from diffusion_rl.models.source import Source
+from diffusion_rl.models.source import Source, matrix_dtypes
 
 log = redaction.logger(__name__)
 
@@ -61,6 +61,10 @@ class SingleFile(Source):
             return self._converted(kind, subfolder, **options)
         log.info("%s has no %s, so it is taken from %s", self.file, subfolder, self.name)
         return super().load(kind, subfolder, **options)
+
+    def matrix_dtypes(self, kind: Any, subfolder: str) -> set[str]:
+        others = (*_VAE_KEYS, *_CLIP_KEYS, *_T5_KEYS)
+        return {dtype for key, dtype in matrix_dtypes(Path(self.file)).items() if not key.startswith(others)}
 
     def only_vae(self, kind: Any) -> Any:
         return self._converted(kind, "vae")

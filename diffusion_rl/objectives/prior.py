@@ -24,7 +24,7 @@ log = redaction.logger(__name__)
 def class_images(prior: PriorConfig, config: Stage, model: DiffusionModel, processes: Processes) -> ImageData:
     """The folder's images, after drawing those that it lacks."""
     # The first process's view of the folder counts, because another may already be writing into it.
-    missing = processes.gather_objects(_missing_numbers(prior))[0]
+    missing = set(processes.from_main(sorted(_missing_numbers(prior))))
     if missing:
         log.info("drawing %d class images into %s", len(missing), prior.path)
         # Whole batches are drawn even if part of one exists, so that an interruption changes no image's rounding.

@@ -22,6 +22,7 @@ class Prompts:
         if config.evaluate and config.evaluate.prompts:
             self.evaluation = config.evaluate.prompts
         model.with_embeddings(Inputs(self.training[:1]))  # refuses a model that prompts cannot drive
+        model.expect_prompts(self.training)
 
     def draw(self, rollout: int, count: int) -> list[str]:
         """Random prompts for a rollout, the same in every process."""
@@ -40,7 +41,7 @@ class Prompts:
 
 def _load(config: Stage, model: DiffusionModel, rewards: Sequence[RewardConfig]) -> list[str]:
     uses = {reward.prompts for reward in rewards}
-    if model.text:
+    if model.reads_text:
         uses.add("required")
     if isinstance(config.data, PromptsConfig):
         if uses == {"ignored"}:

@@ -13,6 +13,7 @@ from diffusion_rl.config.stage import Stage
 from diffusion_rl.config.trainers.policy import PolicySettings
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import permutation
+from diffusion_rl.io.progress import Counter
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.objectives.advantages import Advantages
 from diffusion_rl.objectives.prompts import Prompts
@@ -127,6 +128,7 @@ class Rollouts:
             Group(number, prompts[number * self.group_size], list(samples))
             for number, samples in groupby(self.own_samples, lambda sample: sample // self.group_size)
         ]
+        counter = Counter(f"rollout {epoch + 1}, images of this process", len(self.own_samples))
         with self.rewards.scoring(self.processes) as scoring:
             for wave in chunks(groups, batch_size):
                 if scoring.failed:
@@ -137,6 +139,7 @@ class Rollouts:
                     self._kept[sample] = {name: values[row] for name, values in drawn.kept.items()}
                 for x0, part in zip(drawn.x0.split(batch_size), chunks(samples, batch_size), strict=True):
                     scoring.submit(self.model.decode(x0), [prompts[sample] for sample in part])
+                counter.add(len(samples))
             return scoring.gather()[self._sample_order]
 
     def _summary(self, epoch: int, scores: Tensor) -> tuple[dict[str, float], dict[str, list[float]]]:

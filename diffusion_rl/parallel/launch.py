@@ -6,15 +6,21 @@ optimiser: its wrapper needs every process to make the same number of backward p
 
 import atexit
 import os
+import re
+import shutil
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
 
+from diffusion_rl import redaction
 from diffusion_rl.errors import InputError
 from diffusion_rl.parallel.processes import Processes
+from diffusion_rl.parallel.sharded import Sharded
 from diffusion_rl.parallel.strategy import Parallel, Replicated
+
+log = redaction.logger(__name__)
 
 # Long enough for one process to wait while another saves or downloads a large model.
 _TIMEOUT = timedelta(hours=1)
@@ -22,15 +28,45 @@ _TIMEOUT = timedelta(hours=1)
 
 def connect() -> Parallel:
     launched = int(os.environ.get("WORLD_SIZE", "1"))
-    wants_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
     # Unless it is told that there is no GPU, accelerate makes each CPU process a run of its own.
-    state = PartialState(cpu=wants_cpu or not torch.accelerator.is_available(), timeout=_TIMEOUT)
+    state = PartialState(cpu=_wants_cpu() or not torch.accelerator.is_available(), timeout=_TIMEOUT)
     if launched > 1 and state.num_processes != launched:
         raise InputError(
             f"WORLD_SIZE is {launched}, but the processes did not connect; use torchrun or accelerate launch"
         )
     device = torch.empty(0, device=state.device).device  # spelled as tensors spell it, so that it compares equal
-    return Replicated(device, Processes(state.process_index, state.num_processes))
+    return Replicated(device, Processes(state.process_index, state.num_processes, device))
+
+
+def with_sharding(parallel: Parallel, sharding: str | None) -> Parallel:
+    if sharding is None:
+        return parallel
+    if parallel.processes.count == 1:
+        log.info("train.sharding: there is one process, so it holds the whole model")
+        return parallel
+    return Sharded.over(parallel, within_machines=sharding == "hsdp")
+
+
+def _wants_cpu() -> bool:
+    hides_gpus = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return hides_gpus or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true")
+
+
+def warn_of_an_unusable_gpu(device: torch.device) -> None:
+    if device.type == "cpu" and shutil.which("nvidia-smi") and not _wants_cpu():
+        log.warning("THIS WILL RUN ON THE CPU. The machine has NVIDIA's driver, but %s", _remedy("cannot use it"))
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        built_for = [int(match[1]) for name in torch.cuda.get_arch_list() if (match := re.match(r"sm_(\d+)", name))]
+        if 10 * major + minor < min(built_for, default=0):
+            log.warning("THIS GPU IS TOO OLD: %s", _remedy(f"has no kernels for {torch.cuda.get_device_name(device)}"))
+
+
+def _remedy(problem: str) -> str:
+    return (
+        f"torch {torch.__version__} {problem}. For an older driver or GPU, install another build: "
+        "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/cu126"
+    )
 
 
 @atexit.register

@@ -1,6 +1,7 @@
 """Which floating-point type the networks are stored and compute in."""
 
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,14 +19,19 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+def choose_dtype(
+    precision: str, device: torch.device, needs_range: bool = False, needs_digits: bool = False
+) -> torch.dtype:
+    """bf16 has the range of fp32, and fp16 has three more binary digits than bf16. Range comes first."""
     if precision == "bf16" and device.type == "cuda" and not has_bf16(device):
-        raise InputError('train.precision = "bf16": this GPU has no bf16; use fp16 or auto')
+        raise InputError('train.precision = "bf16": this GPU has no bf16; use auto')
+    if precision == "fp16" and needs_range:
+        raise InputError('train.precision = "fp16": this model overflows in it; use bf16 or auto')
     if precision != "auto":
         return _DTYPES[precision]
-    if has_bf16(device):
+    if has_bf16(device) and (needs_range or not needs_digits):
         return torch.bfloat16
-    return torch.float16 if device.type == "cuda" else torch.float32
+    return torch.float16 if device.type == "cuda" and not needs_range else torch.float32
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
@@ -37,7 +43,13 @@ def at_least_fp32(tensor: Tensor) -> Tensor:
 
 
 def store_frozen_layers(network: nn.Module, dtype: torch.dtype) -> None:
-    """Store the frozen matrices in `dtype`, which autocast would round them to anyway. The rest stays fp32."""
+    """Store the frozen matrices in `dtype`, which autocast would round them to anyway, and the rest in fp32."""
     for layer in network.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d) and not layer.weight.requires_grad:
-            layer.to(dtype)
+            is_quantized = layer.weight.element_size() == 1
+            if not is_quantized and layer.weight.dtype != dtype:
+                layer.to(dtype)
+            continue
+        for tensor in chain(layer.parameters(recurse=False), layer.buffers(recurse=False)):
+            if tensor.dtype in (torch.float16, torch.bfloat16):
+                tensor.data = tensor.data.float()

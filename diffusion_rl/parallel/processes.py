@@ -1,26 +1,23 @@
 """How the processes of a run share work."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from diffusion_rl.errors import RunError
+from diffusion_rl.parallel import wire
 from diffusion_rl.parallel.signals import uninterrupted
 
 Item = TypeVar("Item")
 
+_CPU = torch.device("cpu")
+
 
 class PeerError(RunError):
     """Another process failed or was stopped."""
-
-
-@dataclass(frozen=True)
-class _Failure:
-    reason: str
 
 
 @dataclass(frozen=True)
@@ -29,6 +26,9 @@ class Processes:
 
     rank: int = 0
     count: int = 1
+    device: torch.device = _CPU
+    """Where the tensors that they exchange must be."""
+    before_exchange: Callable[[], None] | None = None
 
     @property
     def is_main(self) -> bool:
@@ -45,25 +45,32 @@ class Processes:
         return torch.cat(self.gather_objects(tensor.detach().cpu()))
 
     def gather_objects(self, item: Item) -> list[Item]:
-        """Every process's item. Raises PeerError if one of them announces a failure instead."""
+        """Every process's item, which is made of tensors and JSON values.
+
+        Raises PeerError if one of them announces a failure instead.
+        """
         if self.count == 1:
             return [item]
         with uninterrupted():
-            items = self._exchange(item)
-            for found in items:
-                if isinstance(found, _Failure):
-                    raise PeerError(found.reason)
-        return items
+            messages = self._exchange({"item": item})
+            for message in messages:
+                if "failure" in message:
+                    raise PeerError(message["failure"])
+        return [message["item"] for message in messages]
+
+    def from_main(self, item: Item) -> Item:
+        """The first process's item."""
+        return cast(Item, self.gather_objects(item if self.is_main else None)[0])
 
     def announce_failure(self, reason: str) -> None:
         """Meet the other processes at whichever exchange they come to next, so that all can save together."""
         if self.count > 1:
-            self._exchange(_Failure(reason))
+            self._exchange({"failure": reason})
 
-    def _exchange(self, item: object) -> list[Any]:
-        items: list[Any] = [None] * self.count
-        dist.all_gather_object(items, item)
-        return items
+    def _exchange(self, message: dict[str, Any]) -> list[dict[str, Any]]:
+        if self.before_exchange:
+            self.before_exchange()
+        return wire.all_gather(message, self.device)
 
     def sum(self, values: Mapping[str, float]) -> dict[str, float]:
         """The total of each name over the processes that have it."""

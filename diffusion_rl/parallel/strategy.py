@@ -1,39 +1,85 @@
 """Where a model's weights live, and how the processes' gradients become one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from diffusion_rl.parallel.processes import Processes
+
+PassInputs = tuple[Tensor, Tensor, dict[str, Tensor]]
+Pass = Callable[[Tensor, Tensor, dict[str, Tensor]], Tensor]
+"""A denoiser's forward pass, from x, t and a condition."""
 
 
 @dataclass(frozen=True)
 class Parallel(ABC):
     """A way to spread training over the processes. Trainers know nothing of it."""
 
+    is_sharded: ClassVar[bool] = False
+
     device: torch.device
     processes: Processes
 
-    @abstractmethod
     def place(self, network: nn.Module) -> None:
-        """Put a network on the device. This may replace its parameters, so look them up by name afterwards."""
+        """Put a whole network on the device. This may replace its parameters, so look them up by name afterwards."""
+        network.to(self.device)
+        if self.device.type != "cpu":
+            return
+        for layer in network.modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.weight.data = layer.weight.data.to(memory_format=torch.channels_last)  # which is faster here
+        for parameter in network.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.clone()  # or it could be a view of a file, or of the starting weights
 
-    @abstractmethod
+    def place_block(self, block: nn.Module) -> None:
+        """Place a block of a denoiser, or, after all of its blocks, the denoiser itself."""
+        self.place(block)
+
+    def in_step(self, forward: Pass, made_up: Callable[[], PassInputs]) -> Pass:
+        """`forward`, in a form that a process may call whenever it likes."""
+        return forward
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether this process has left the others in the middle of a pass, after which they cannot save together."""
+        return False
+
+    def updating(self) -> AbstractContextManager[Any]:
+        """The block in which an optimiser works on the parameters."""
+        return nullcontext()
+
     def sum_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
         """Turn each process's gradients into their sum over all processes."""
+        if self.processes.count == 1:
+            return
+        exchanges: list[Any] = [dist.all_reduce(gradient, async_op=True) for gradient in gradients(parameters)]
+        for exchange in exchanges:
+            exchange.wait()
 
     @abstractmethod
-    def gradient_norm(self, parameters: Sequence[nn.Parameter]) -> Tensor:
-        """The norm of the whole summed gradient, which is the same in every process."""
+    def total_norm(self, tensors: Sequence[Tensor], order: float = 2.0) -> Tensor:
+        """The norm of some weights or summed gradients, taken together. Every process calls it, and gets the same."""
 
     @abstractmethod
-    def whole_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The weights as plain, whole tensors, for saving. Every process calls it."""
+    def save(self, tensors: Mapping[str, Tensor], path: Path) -> None:
+        """Write the tensors, whole, as one safetensors file. Every process calls it."""
+
+    @abstractmethod
+    def whole_weights(self, weights: Mapping[str, Tensor], spare_file: Path) -> dict[str, Tensor]:
+        """The weights as plain tensors on the CPU. Every process calls it, and the first one gets them."""
 
 
 class Replicated(Parallel):
@@ -43,25 +89,23 @@ class Replicated(Parallel):
     numbers of forward passes.
     """
 
-    def place(self, network: nn.Module) -> None:
-        network.to(self.device)
-        if self.device.type == "cpu":
-            # The layout that CPU convolutions work in. transformers' own `to` does not take it.
-            nn.Module.to(network, memory_format=torch.channels_last)
+    def total_norm(self, tensors: Sequence[Tensor], order: float = 2.0) -> Tensor:
+        return nn.utils.get_total_norm(tensors, order)
 
-    def sum_gradients(self, parameters: Sequence[nn.Parameter]) -> None:
-        if self.processes.count == 1:
-            return
-        exchanges: list[Any] = [dist.all_reduce(gradient, async_op=True) for gradient in _gradients(parameters)]
-        for exchange in exchanges:
-            exchange.wait()
+    def save(self, tensors: Mapping[str, Tensor], path: Path) -> None:
+        if self.processes.is_main:
+            save_tensors(tensors, path)
 
-    def gradient_norm(self, parameters: Sequence[nn.Parameter]) -> Tensor:
-        return nn.utils.get_total_norm(_gradients(parameters))
-
-    def whole_weights(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: tensor.detach() for name, tensor in weights.items()}
+    def whole_weights(self, weights: Mapping[str, Tensor], spare_file: Path) -> dict[str, Tensor]:
+        return {name: tensor.detach().cpu() for name, tensor in weights.items() if self.processes.is_main}
 
 
-def _gradients(parameters: Sequence[nn.Parameter]) -> list[Tensor]:
+def gradients(parameters: Sequence[nn.Parameter]) -> list[Tensor]:
     return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+
+def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    # safetensors refuses a tensor that it is given twice, as 8-bit Adam's tables are.
+    uses = Counter(tensor.data_ptr() for tensor in plain.values())
+    save_file({name: tensor.clone() if uses[tensor.data_ptr()] > 1 else tensor for name, tensor in plain.items()}, path)

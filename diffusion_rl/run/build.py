@@ -12,6 +12,7 @@ from torch import nn
 from diffusion_rl import redaction
 from diffusion_rl.config.data import WebDatasetConfig
 from diffusion_rl.config.stage import Sections, Stage
+from diffusion_rl.config.trainers.base import CustomTrainerConfig
 from diffusion_rl.config.trainers.rewarded import RewardedSettings
 from diffusion_rl.data.shards import check_pipes
 from diffusion_rl.errors import InputError
@@ -24,14 +25,14 @@ from diffusion_rl.models.placement import place
 from diffusion_rl.models.weights.delta import (
     Weights,
     apply_delta,
-    copy_delta,
     is_lora,
     is_whole,
     named_weights,
+    present_delta,
     trained_weights,
 )
 from diffusion_rl.models.weights.files import read_embedding
-from diffusion_rl.parallel.precision import choose_dtype
+from diffusion_rl.parallel.precision import choose_dtype, store_frozen_layers
 from diffusion_rl.parallel.strategy import Parallel
 from diffusion_rl.sampling.images import check_settings
 from diffusion_rl.trainers.base import Trainer
@@ -75,7 +76,9 @@ def configured_delta(config: Sections, model: DiffusionModel) -> Weights:
 def place_model(model: DiffusionModel, config: Sections, parallel: Parallel) -> None:
     torch.backends.cuda.matmul.allow_tf32 = config.train.tf32
     torch.backends.cudnn.allow_tf32 = config.train.tf32
-    place(model, parallel, choose_dtype(config.train.precision, parallel.device))
+    needs_digits = config.trainer_settings.is_upset_by_rounding(config)
+    dtype = choose_dtype(config.train.precision, parallel.device, model.family.needs_bf16, needs_digits)
+    place(model, config, parallel, dtype)
 
 
 def without_rewards(settings: Settings) -> Settings:
@@ -93,6 +96,8 @@ def prepare_trainer(
     check_settings(model, config.training_sample)
     check_settings(model, config.evaluation_sample)
     fingerprints = base_fingerprints(config, model)
+    if isinstance(config.trainer, CustomTrainerConfig):  # which may run the model before it is placed
+        store_frozen_layers(model.denoiser.network, torch.float32)
     loaded = source(model)
     with seeded(config.seed, "adapters"):
         apply_delta(model, loaded)
@@ -114,7 +119,7 @@ def prepare_trainer(
     if config.unet.architecture and not changed:
         _check_may_start_from_scratch(config, parameters)
         changed = set(named)  # the random weights are saved, rather than trusted to come out of the seed again
-    start = copy_delta(model, changed)
+    start = present_delta(model, changed)
 
     place_model(model, config, parallel)
     trainer.prepare()

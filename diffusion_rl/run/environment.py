@@ -8,8 +8,9 @@ from contextlib import ExitStack, contextmanager
 
 import diffusers
 import transformers
+from huggingface_hub import utils as hub
 
-from diffusion_rl.parallel.launch import connect
+from diffusion_rl.parallel.launch import connect, warn_of_an_unusable_gpu
 from diffusion_rl.parallel.strategy import Parallel
 from diffusion_rl.tracking.messages import show_messages
 
@@ -23,6 +24,8 @@ def launched() -> Iterator[Parallel]:
     parallel = connect()
     show_messages(parallel.processes.is_main)
     warnings.filterwarnings("ignore", ".*local_dir_use_symlinks")  # which diffusers passes to the hub's client
+    warn_of_an_unusable_gpu(parallel.device)
+    shows_downloads = not hub.are_progress_bars_disabled()
     with ExitStack() as restore:
         for logging in (diffusers.utils.logging, transformers.utils.logging):
             restore.callback(logging.set_verbosity, logging.get_verbosity())
@@ -30,6 +33,8 @@ def launched() -> Iterator[Parallel]:
                 restore.callback(logging.enable_progress_bar)
             logging.set_verbosity_error()  # missing weights, which they warn of, are errors here
             logging.disable_progress_bar()
+        if shows_downloads:  # transformers has switched the hub's bars off with its own
+            hub.enable_progress_bars()
         yield parallel
 
 

@@ -101,7 +101,9 @@ def _overridden(config: Config, overrides: Sequence[str]) -> Config:
     """`config` with its evaluation's sampler as the `sample` section, and `overrides` over that."""
     for assignment in overrides:
         key = assignment.partition("=")[0]
-        if not re.fullmatch(r"sample\.\w+|model\.(pretrained|config|vae|loras\b.*)|train\.precision", key):
+        if not re.fullmatch(
+            r"sample\.\w+|model\.(pretrained|config|vae|quantize|tile_vae|loras\b.*)|train\.precision", key
+        ):
             raise InputError(f"--set {key}: only sample.*, the model's files and train.precision apply to sampling")
     return overridden(config.model_copy(update={"sample": config.evaluation_sample}), overrides)
 
@@ -109,7 +111,7 @@ def _overridden(config: Config, overrides: Sequence[str]) -> Config:
 def _prompt_inputs(model: DiffusionModel, config: Config, prompts: Sequence[str]) -> Inputs:
     if model.embedding_dim:
         raise InputError("this model draws variations of an image; give --image")
-    if not model.text:
+    if not model.reads_text:
         if prompts:
             raise InputError("--prompt has no effect, because the model is unconditional")
         return Inputs([""])

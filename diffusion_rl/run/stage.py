@@ -26,6 +26,7 @@ from diffusion_rl.evaluation.watch import Watch
 from diffusion_rl.io.run_folder import RunFolder
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.delta import Weights, is_token
+from diffusion_rl.parallel.launch import with_sharding
 from diffusion_rl.parallel.strategy import Parallel
 from diffusion_rl.run.build import DeltaSource, configured_delta, prepare_trainer
 from diffusion_rl.tracking.base import Tracker
@@ -46,6 +47,7 @@ class StageRun:
     def __init__(
         self, config: Stage, handed_on: DeltaSource | None, checkpoint: Checkpoint | None, parallel: Parallel
     ) -> None:
+        parallel = with_sharding(parallel, config.train.sharding)
         self.config = config
         self.checkpoint = checkpoint
         self.processes = parallel.processes

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -52,23 +52,22 @@ def _train(config: Config, resume: bool, overwrite: bool, allow_pipe: bool) -> P
     folder = RunFolder(config.output_dir)
     with launched() as parallel, explained_failures():
         processes = parallel.processes
-        remember_secrets(_json_values(config))
-        check_unredacted(config)
-        for stage in config.resolved_stages():
-            check_process_count(stage, processes.count)
-            check_commands(stage, allow_pipe)
-        check_inputs(config)
+        check_may_start(config, parallel, allow_pipe)
         with folder.locked() if processes.is_main else nullcontext():
-            processes.wait()
-            work = remaining_work(config, resume, overwrite)
-            processes.wait()  # all have read the folder before one writes in it
-            if len(work.stages) > 1:
-                _check_all_stages(work, parallel)
-            _run_stages(config, work, parallel, overwrite)
+            run_stages(config, parallel, resume, overwrite, StageRun.run)
             if processes.is_main:
                 _finish(config)
             processes.wait()
     return folder.export
+
+
+def check_may_start(config: Config, parallel: Parallel, allow_pipe: bool) -> None:
+    remember_secrets(_json_values(config))
+    check_unredacted(config)
+    for stage in config.resolved_stages():
+        check_process_count(stage, parallel.processes.count)
+        check_commands(stage, allow_pipe)
+    check_inputs(config)
 
 
 def _json_values(config: Config) -> dict[str, Any]:
@@ -81,14 +80,22 @@ def _json_values(config: Config) -> dict[str, Any]:
         ) from None
 
 
-def _run_stages(config: Config, work: RemainingWork, parallel: Parallel, overwrite: bool) -> None:
+def run_stages(
+    config: Config, parallel: Parallel, resume: bool, overwrite: bool, run_stage: Callable[[StageRun, RunFolder], None]
+) -> None:
+    """Build each stage that has work left, and give it to `run_stage` with the whole run's folder."""
+    parallel.processes.wait()
+    work = remaining_work(config, resume, overwrite)
+    parallel.processes.wait()  # all have read the folder before one writes in it
+    if len(work.stages) > 1:
+        _check_all_stages(work, parallel)
     handed_on = work.handed_on
     checkpoint = work.checkpoint
     for stage in work.stages:
         run = StageRun(stage, handed_on, checkpoint, parallel)
         if parallel.processes.is_main and stage is work.stages[0]:
             _open_folder(config, overwrite)
-        run.run(RunFolder(config.output_dir))
+        run_stage(run, RunFolder(config.output_dir))
         if stage is not work.stages[-1]:
             del run
             _free_networks()

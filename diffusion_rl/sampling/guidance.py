@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from diffusion_rl.config.sample import DEFAULT_GUIDANCE_SCALE, SampleConfig
+from diffusion_rl.config.sample import SampleConfig
 from diffusion_rl.models.inputs import Condition, Inputs, concatenate, select
 from diffusion_rl.models.model import DiffusionModel
 
@@ -31,22 +31,25 @@ class GuidedModel:
             return self.model.forward(x, t, select(self.positive, self.rows))
         both = concatenate([select(self.negative, self.rows), select(self.positive, self.rows)])
         negative, positive = self.model.forward(torch.cat([x, x]), torch.cat([t, t]), both).chunk(2)
-        guided = negative + self.scale * (positive - negative)
+        guided = self.model.denoiser.rescaled(negative + self.scale * (positive - negative), positive)
         channels = x.shape[1]
         return torch.cat([guided[:, :channels], positive[:, channels:]], dim=1)
 
 
 def guide(model: DiffusionModel, settings: SampleConfig, inputs: Inputs, cache: bool = False) -> GuidedModel:
     """Encode `inputs`, and their unconditional twins if classifier-free guidance applies."""
-    scale = DEFAULT_GUIDANCE_SCALE if settings.guidance_scale is None else settings.guidance_scale
+    guided = conditioned(model, settings, inputs, cache)
+    is_classifier_free = model.conditioner.supports_guidance and model.family.guidance.kind == "classifier-free"
+    if not is_classifier_free or guided.scale == 1:
+        return guided
+    unconditional = inputs.dropped([True] * len(inputs), settings.negative_prompt)
+    return replace(guided, negative=model.condition(unconditional, cache=cache))
+
+
+def conditioned(model: DiffusionModel, settings: SampleConfig, inputs: Inputs, cache: bool = True) -> GuidedModel:
+    """The conditional prediction alone. A model with embedded guidance is still told the scale."""
+    scale = model.family.guidance.scale(settings)
     positive = model.condition(inputs, cache=cache)
-    negative = None
-    if model.conditioner.supports_guidance and scale != 1:
-        unconditional = inputs.dropped([True] * len(inputs), settings.negative_prompt)
-        negative = model.condition(unconditional, cache=cache)
-    return GuidedModel(model, positive, negative, scale, torch.arange(len(inputs)))
-
-
-def unguided(model: DiffusionModel, inputs: Inputs) -> GuidedModel:
-    """The conditional prediction alone. Prompts' encodings are cached."""
-    return GuidedModel(model, model.condition(inputs, cache=True), None, 1.0, torch.arange(len(inputs)))
+    if model.family.guidance.kind == "embedded":
+        positive["guidance"] = torch.full((len(inputs),), scale, device=model.device)
+    return GuidedModel(model, positive, None, scale, torch.arange(len(inputs)))

@@ -24,8 +24,13 @@ def check_settings(model: DiffusionModel, settings: SampleConfig, steps_section:
     if settings.guidance_scale not in (None, 1) and not model.supports_guidance:
         raise InputError("sample.guidance_scale has no effect, because the model is unconditional")
     text_keys = settings.changed("negative_prompt", "preview_prompts")
-    if text_keys and not model.text:
+    if text_keys and not model.reads_text:
         raise InputError(f"sample.{text_keys[0]} has no effect, because the model reads no text")
+    guidance = model.family.guidance.kind
+    if guidance == "distilled" and settings.guidance_scale not in (None, 1):
+        raise InputError("sample.guidance_scale has no effect, because this model is distilled; leave it out")
+    if guidance != "classifier-free" and settings.negative_prompt:
+        raise InputError(f"sample.negative_prompt has no effect, because this model's guidance is {guidance}")
 
 
 def initial_noise(model: DiffusionModel, inputs: Inputs, generators: Sequence[Generator]) -> Tensor:
@@ -47,7 +52,7 @@ def _draw(model: DiffusionModel, settings: SampleConfig, inputs: Inputs, generat
     if model.previous:
         small = _draw(model.previous, settings, replace(inputs, size=model.previous.default_size), generators)
         inputs = replace(inputs, images=small)
-    sampler = Sampler(model.schedule, settings)
+    sampler = Sampler(model.schedule_for(inputs.size), settings)
     paths = [path(0, sampler.steps)] * len(inputs)
     x0 = sampler.follow(guide(model, settings, inputs), initial_noise(model, inputs, generators), paths, generators)
     return model.decode(x0)

@@ -10,6 +10,7 @@ from datetime import timedelta
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 from diffusion_rl import redaction
+from diffusion_rl.io.progress import SECONDS_BETWEEN_LINES
 from diffusion_rl.tracking.base import Tracker
 from diffusion_rl.tracking.messages import on_terminal, terminal
 
@@ -17,7 +18,6 @@ log = redaction.logger(__name__)
 
 # The metrics that the progress line shows, in this order, with their labels.
 _LABELS = {"reward/mean": "reward", "loss": "loss", "kl": "kl"}
-_SECONDS_BETWEEN_LINES = 10
 
 
 class ConsoleTracker(Tracker):
@@ -60,7 +60,7 @@ class ConsoleTracker(Tracker):
 
     def _print_line(self, step: int, status: str) -> None:
         now = time.monotonic()
-        if now - self.last_line_time < _SECONDS_BETWEEN_LINES and not self.task.finished:
+        if now - self.last_line_time < SECONDS_BETWEEN_LINES and not self.task.finished:
             return
         self.last_line_time = now
         if self.task.time_remaining is not None:

@@ -49,7 +49,7 @@ class Trainer(ABC):
     def parameters(self) -> dict[str, nn.Parameter]:
         """Add any adapters or words, and return what trains, by its name in the model.
 
-        Called once, while the model is in fp32 on the CPU. Placing it may then replace the parameters.
+        Called once, while the model is on the CPU. Placing it may then replace the parameters.
         """
 
     def prepare(self) -> None:

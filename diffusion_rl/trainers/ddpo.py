@@ -12,7 +12,6 @@ from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.flow import CoefficientPreservingFlow, FlowSchedule
 from diffusion_rl.functional.gaussian import Gaussian
-from diffusion_rl.functional.policy import clipped_policy_loss, normalized_log_ratio
 from diffusion_rl.functional.randomness import randint, seeds
 from diffusion_rl.functional.schedule import Schedule
 from diffusion_rl.models.inputs import Inputs
@@ -20,6 +19,7 @@ from diffusion_rl.models.weights.delta import trained_weights
 from diffusion_rl.objectives.anchor import Anchor, AnchorPoint
 from diffusion_rl.objectives.copies import WeightCopy
 from diffusion_rl.objectives.denoising import noised
+from diffusion_rl.objectives.ratios import PolicyLoss
 from diffusion_rl.objectives.replay import Replay, Transitions
 from diffusion_rl.objectives.rollouts import RolloutBatch
 from diffusion_rl.objectives.window import WindowSampler
@@ -51,6 +51,7 @@ class DDPOTrainer(PolicyTrainer):
         settings, config = self.settings, self.config
         self.sampler = Sampler(_with_flow_step(self.model.schedule, settings.flow_step), config.training_sample)
         self.window_sampler = WindowSampler(self.model, self.sampler, config.training_sample, settings, config.seed)
+        self.policy_loss = PolicyLoss(settings, self.sampler, settings.is_on_policy(config))
         self.reference = WeightCopy(trained_weights(self.model), offload=settings.kl_weight == 0)
 
     def updates(self, step: int) -> Iterator[Update]:
@@ -71,6 +72,7 @@ class DDPOTrainer(PolicyTrainer):
             if self.anchor:
                 batches = chain(batches, self._anchored(self.anchor, batch, trained_steps))
             yield Update(batches, self.config.train.batch_size * trained_steps, batch.metrics, batch.histograms)
+            self.policy_loss.end_update(followed_a_rollout=bool(batch.metrics))
 
     def _with_reference(self, replay: Replay) -> Iterator[Transitions]:
         # All of the starting model's steps are taken first, so that its weights are swapped in once.
@@ -97,34 +99,16 @@ class DDPOTrainer(PolicyTrainer):
 
     def loss(self, batch: Transitions | Anchored) -> dict[str, Tensor]:
         if isinstance(batch, Transitions):
-            return self._policy_loss(batch)
+            return self.policy_loss(self._step(batch)[batch.input_rows], batch)
         assert self.anchor
         x0 = self.sampler.estimate(self.guide(batch.inputs), batch.point.x, batch.point.positions)
         terms = self.anchor.added_to({"loss": x0.new_zeros(len(x0))}, batch.point, x0)
         return {name: batch.terms * values for name, values in terms.items()}
 
-    def _policy_loss(self, batch: Transitions) -> dict[str, Tensor]:
-        step = self._step(batch)[batch.input_rows]
-        if batch.old_mean is None:
-            log_ratio = step.log_prob(batch.x_next) - batch.old_log_prob
-            loss = clipped_policy_loss(log_ratio, batch.advantages, self.settings.clip_range)
-        else:
-            log_ratio = normalized_log_ratio(step.mean, Gaussian(batch.old_mean, step.std.detach()), batch.x_next)
-            lengths = self.sampler.step_lengths([batch.positions[row] for row in batch.input_rows], self.model.device)
-            loss = clipped_policy_loss(log_ratio, batch.advantages, self.settings.clip_range) / lengths
-        deviation = log_ratio.expm1().abs()
-        is_clipped = deviation > self.settings.clip_range
-        terms = {"loss": loss, "ratio_deviation": deviation, "clip_fraction": is_clipped.float()}
-        if batch.reference is not None:
-            terms["kl"] = step.kl(batch.reference[batch.input_rows])
-        if self.settings.kl_weight:
-            terms["loss"] = terms["loss"] + self.settings.kl_weight * terms["kl"]
-        return terms
-
 
 def _with_flow_step(schedule: Schedule, flow_step: str) -> Schedule:
     if isinstance(schedule, FlowSchedule) and flow_step != "sde":
-        return CoefficientPreservingFlow(schedule.train_timesteps, schedule.shift)
+        return CoefficientPreservingFlow(schedule.train_timesteps, schedule.shift, schedule.grid)
     if flow_step == "cps":
         raise InputError("trainer.flow_step has no effect, because the model is not a flow")
     return schedule

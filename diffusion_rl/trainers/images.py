@@ -26,7 +26,7 @@ class ImageTrainer(Trainer):
     """Opens the data, and holds some of it out."""
 
     def captions(self) -> Captions:
-        return "required" if self.model.text else "ignored"
+        return "required" if self.model.reads_text else "ignored"
 
     def captioned(self, examples: Sequence[Example], generators: Sequence[Generator]) -> Sequence[Example]:
         """The examples, each with the caption that it has this time."""
@@ -37,6 +37,7 @@ class ImageTrainer(Trainer):
         if not isinstance(data, ImagesConfig):
             raise InputError("data: this trainer needs folder, webdataset or shapes data")
         self.data = open_images(data, self.model, self.config.seed, self.processes, self.captions())
+        self.model.expect_prompts(self.data.captions or [])
         self.validation_examples = list(islice(self.data.read("val"), data.validation_samples))
         self.encoder = ImageEncoder(self.model, trained_parts(self.model, self.config.unet), data)
 

@@ -22,7 +22,7 @@ from diffusion_rl.objectives.anchor import AnchorPoint
 from diffusion_rl.objectives.copies import WeightCopy
 from diffusion_rl.objectives.denoising import noised
 from diffusion_rl.objectives.rollouts import Drawn, Group, RolloutBatch
-from diffusion_rl.sampling.guidance import unguided
+from diffusion_rl.sampling.guidance import conditioned
 from diffusion_rl.sampling.images import initial_noise
 from diffusion_rl.sampling.sampler import path
 from diffusion_rl.trainers.base import Update
@@ -82,7 +82,7 @@ class NFTTrainer(PolicyTrainer):
         x0 = torch.stack([experience.kept[sample]["x0"] for sample in samples]).to(device)
         generators = [generator(self.config.seed, "noise", batch.epoch, batch.inner_epoch, *term) for term in terms]
         x = noised(self.model.schedule, x0, self.sampler.times(positions, device), generators).x
-        predict = unguided(self.model, inputs)
+        predict = conditioned(self.model, self.config.training_sample, inputs)
         with self.old_policy.active():
             old_estimate = self.sampler.estimate(predict, x, positions)
         anchor = self.anchor.at(predict, x, positions) if self.anchor else None
@@ -90,7 +90,8 @@ class NFTTrainer(PolicyTrainer):
 
     def loss(self, batch: Renoised) -> dict[str, Tensor]:
         settings = self.settings
-        estimate = self.sampler.estimate(unguided(self.model, batch.inputs), batch.x, batch.positions)
+        predict = conditioned(self.model, self.config.training_sample, batch.inputs)
+        estimate = self.sampler.estimate(predict, batch.x, batch.positions)
         loss = nft_loss(
             estimate, batch.old_estimate, batch.x0, batch.advantages, settings.beta, settings.advantage_clip
         )

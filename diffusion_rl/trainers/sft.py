@@ -20,7 +20,7 @@ class SFTTrainer(SupervisedTrainer):
 
     def _trains_text(self) -> bool:
         if self.settings.train_text_encoder and not self.model.text:
-            raise InputError("trainer.train_text_encoder has no effect, because the model reads no text")
+            raise InputError("trainer.train_text_encoder has no effect, because the model has no CLIP text encoder")
         if self.settings.train_text_encoder is not None:
             return self.settings.train_text_encoder
         architecture = self.config.unet.architecture

@@ -43,7 +43,7 @@ class SupervisedTrainer(ImageTrainer):
 
     def prepare(self) -> None:
         model, settings = self.model, self.settings
-        if settings.prior and not model.text:
+        if settings.prior and not model.reads_text:
             raise InputError("trainer.prior needs a model that reads text")
         super().prepare()
         self.timesteps = timestep_sampler(settings.timestep_sampling, model.schedule, self.processes)

@@ -53,6 +53,10 @@ class TrainerSettings(Section):
         """Whether the run may have a score by which one checkpoint is the best."""
         return True
 
+    def is_upset_by_rounding(self, stage: "Sections") -> bool:
+        """Whether its loss rests on differences between outputs that are finer than bf16."""
+        return False
+
     def epoch(self, stage: "Sections") -> Epoch:
         return Epoch(stage.data.known_epoch_samples if stage.data else None)
 

@@ -58,6 +58,13 @@ class DDPOConfig(PolicySettings):
         shared = (sampler.steps / 2 + TRAINED_PASS) / (self.group_size or 1)
         return sampler.passes_for(own + shared)
 
+    def is_on_policy(self, stage: "Sections") -> bool:
+        """Whether each rollout gives one update, so that the weights that are trained are those that drew it."""
+        return self.samples_per_epoch == stage.train.batch_size and self.inner_epochs == 1
+
+    def is_upset_by_rounding(self, stage: "Sections") -> bool:
+        return not self.is_on_policy(stage)
+
     def check(self, stage: "Sections") -> None:
         super().check(stage)
         if stage.sample.eta == 0:

@@ -9,6 +9,7 @@ from diffusion_rl.config.stage import Stage
 from diffusion_rl.engine.checkpoints import Checkpoint, TrainedWeights
 from diffusion_rl.engine.hooks.base import Assessment, Hook
 from diffusion_rl.engine.recorder import Recorder
+from diffusion_rl.engine.sharing import shared_scratch
 from diffusion_rl.engine.state import Progress, TrainingState
 from diffusion_rl.engine.timetable import Timetable
 from diffusion_rl.errors import RunError
@@ -36,11 +37,11 @@ class Exports(Hook):
         step = assessment.progress.step
         if self.timetable.is_due("snapshot", step):
             self.state.check_health()
-            self._write(self.recorder.folder.snapshot(step), self.state.weights(), step)
+            self._write_present(self.recorder.folder.snapshot(step), step)
 
     def finish(self, progress: Progress) -> None:
         if not self.config.exports_best:
-            self._write(self.recorder.folder.export, self.state.weights(), progress.step)
+            self._write_present(self.recorder.folder.export, progress.step)
         elif self.processes.is_main:
             best = self._best(progress)
             log.info("the best checkpoint is that of step %d", best.step)
@@ -54,12 +55,17 @@ class Exports(Hook):
             )
         return Checkpoint.open(checkpoints.path(progress.best_step))
 
+    def _write_present(self, folder: Path, step: int) -> None:
+        held, whole = self.state.weights(), self.state.optimizer.parallel.whole_weights
+        with shared_scratch(self.recorder.folder.export, self.processes) as spare:
+            raw = whole(held.raw, spare / "raw.safetensors")
+            average = whole(held.average, spare / "average.safetensors") if held.average else None
+            if self.processes.is_main:
+                self._write(folder, TrainedWeights(raw, average), step)
+
     def _write(self, folder: Path, weights: TrainedWeights, step: int) -> None:
-        if not self.processes.is_main:
-            return
-        result = {name: weight.cpu() for name, weight in weights.result.items()}
-        raw = {name: weight.cpu() for name, weight in weights.raw.items()} if weights.average else None
-        delta = self.recorder.checkpoints.start() | result
+        raw = weights.raw if weights.average else None
+        delta = self.recorder.checkpoints.start() | weights.result
         run = self.recorder.folder
         with run.ledger.writing(folder) as partial:
             write_export(partial, self.config, self.model, delta, step, raw)

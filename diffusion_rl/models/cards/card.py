@@ -96,10 +96,10 @@ def _head(
         head["base_model_folder" if Path(base).exists() else "base_model"] = public(base)
     if hasattr(diffusers, model.family.pipeline):
         head["library_name"] = "diffusers"
-        head["pipeline_tag"] = "text-to-image" if model.text else "unconditional-image-generation"
+        head["pipeline_tag"] = "text-to-image" if model.reads_text else "unconditional-image-generation"
     if words:
         head["instance_prompt"] = ", ".join(words)
-    if model.text and pictures:
+    if model.reads_text and pictures:
         head["widget"] = [{"text": picture.prompt, "output": {"url": picture.file}} for picture in pictures]
     return ModelCardData(**head).to_yaml()
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import diffusers
 
 from diffusion_rl.config.locations import is_safetensors
-from diffusion_rl.config.sample import DEFAULT_GUIDANCE_SCALE
 from diffusion_rl.config.stage import Sections
 from diffusion_rl.io.hub import Repository
 from diffusion_rl.models.cards.text import public, python
@@ -16,6 +15,8 @@ from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.schedulers import is_flow
 from diffusion_rl.models.single_file import SingleFile
 from diffusion_rl.models.weights import files
+
+_DTYPE = "dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32"
 
 
 class Snippet(NamedTuple):
@@ -34,6 +35,7 @@ def snippet(export: Path, config: Sections, model: DiffusionModel, prompt: str) 
         *imports,
         "",
         'export = "."  # the folder that holds this file',
+        *([_DTYPE] if model.family.needs_bf16 else []),
         *_pipeline(export, config, model),
         *_scheduler(export, model),
         *_frozen_loras(export, config),
@@ -50,17 +52,17 @@ def _command(model: DiffusionModel, prompt: str) -> str:
     words = ["diffusion-rl", "sample", "."]
     if model.embedding_dim:
         words += ["--image", "picture.png" if model.family.settings.get("image_encoder") else "embeddings.npy"]
-    elif model.text:
+    elif model.reads_text:
         words.append(f"--prompt={prompt}")
     return shlex.join(words)
 
 
 def _pipeline(export: Path, config: Sections, model: DiffusionModel) -> list[str]:
+    arguments = ["dtype=dtype"] if model.family.needs_bf16 else []
     if has_pipeline(export):
-        kind = "DiffusionPipeline" if model.text else "DDIMPipeline"
-        return [f"pipeline = diffusers.{kind}.from_pretrained(export)"]
+        kind = "DiffusionPipeline" if model.reads_text else "DDIMPipeline"
+        return [f"pipeline = diffusers.{kind}.from_pretrained({', '.join(['export', *arguments])})"]
 
-    arguments = []
     lines = [_location("base", config.model.pretrained or "")]
     if config.model.revision:
         arguments.append(f"revision={python(config.model.revision)}")
@@ -81,8 +83,9 @@ def _pipeline(export: Path, config: Sections, model: DiffusionModel) -> list[str
     if isinstance(source, SingleFile) and source.holds(type(model.codec), "vae"):
         loader = f"{model.family.pipeline}.from_single_file(base, config=configs"
     elif isinstance(source, SingleFile):
-        name, kind = model.denoiser.name, type(model.denoiser.network).__name__
-        lines.append(f'{name} = diffusers.{kind}.from_single_file(base, config=configs, subfolder="{name}")')
+        name, kind = model.denoiser.name, type(model.denoiser.network).__name__.removeprefix("FSDP")
+        options = f'config=configs, subfolder="{name}"' + (", dtype=dtype" if model.family.needs_bf16 else "")
+        lines.append(f"{name} = diffusers.{kind}.from_single_file(base, {options})")
         loader = f"DiffusionPipeline.from_pretrained(configs, {name}={name}"
     return [*lines, f"pipeline = diffusers.{', '.join([loader, *arguments])})"]
 
@@ -147,13 +150,12 @@ def _adapters(export: Path, model: DiffusionModel) -> list[str]:
 def _arguments(config: Sections, model: DiffusionModel, prompt: str) -> list[str]:
     sample = config.evaluation_sample
     steps = f"num_inference_steps={sample.steps}"
-    if not model.text:
+    if not model.reads_text:
         return [steps, "use_clipped_model_output=True"]
 
-    guidance_scale = DEFAULT_GUIDANCE_SCALE if sample.guidance_scale is None else sample.guidance_scale
-    arguments = [python(prompt), steps, f"guidance_scale={guidance_scale}"]
-    if sample.negative_prompt:
-        arguments.append(f"negative_prompt={python(public(sample.negative_prompt))}")
+    guidance = model.family.guidance
+    negative_prompt = python(public(sample.negative_prompt)) if sample.negative_prompt else ""
+    arguments = [f"prompt={python(prompt)}", steps, *guidance.stock_arguments(guidance.scale(sample), negative_prompt)]
     if sample.eta and not is_flow(model.scheduler_config):
         arguments.append(f"eta={sample.eta}")
     if size := model.configured_size:

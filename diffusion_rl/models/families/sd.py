@@ -6,6 +6,7 @@ from diffusers import UNet2DConditionModel
 from packaging.version import Version
 
 from diffusion_rl.config.stage import Sections
+from diffusion_rl.errors import InputError
 from diffusion_rl.models.codecs import Vae
 from diffusion_rl.models.denoiser import TextUNet
 from diffusion_rl.models.model import DiffusionModel, Family
@@ -25,10 +26,17 @@ def load(source: Source, config: Sections) -> DiffusionModel:
     saved = source.scheduler() | {"steps_offset": 1}  # as the stock pipeline insists
     scheduler = latent_scheduler(saved, config.scheduler)
     conditioner = TextConditioner({"text_encoder": ClipEncoder.load(source)})
-    unet = source.component(UNet2DConditionModel, "unet")
+    unet = load_unet(source)
     if _has_an_early_size(unet.config):
         unet.register_to_config(sample_size=64)
-    return DiffusionModel(FAMILY, TextUNet(unet), Vae.load(source, unet), conditioner, scheduler)
+    return DiffusionModel(FAMILY, TextUNet(unet), Vae.load(source, unet.config.in_channels), conditioner, scheduler)
+
+
+def load_unet(source: Source) -> Any:
+    unet = source.denoiser(UNet2DConditionModel, "unet")
+    if unet.config.time_cond_proj_dim:
+        raise InputError(f"{source.name} is a guidance-distilled model, which is not supported for this family")
+    return unet
 
 
 def _has_an_early_size(config: Any) -> bool:

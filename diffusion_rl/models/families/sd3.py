@@ -1,7 +1,5 @@
 """Stable Diffusion 3 and 3.5: a rectified-flow transformer on two CLIP encoders and, optionally, T5."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from diffusers import SD3Transformer2DModel
@@ -10,8 +8,9 @@ from transformers import CLIPTextModelWithProjection
 
 from diffusion_rl.config.stage import Sections
 from diffusion_rl.models.codecs import Vae
+from diffusion_rl.models.conditioner import Augmentation
 from diffusion_rl.models.denoiser import Denoiser
-from diffusion_rl.models.inputs import Condition
+from diffusion_rl.models.inputs import Condition, Inputs
 from diffusion_rl.models.model import DiffusionModel, Family
 from diffusion_rl.models.schedulers import latent_scheduler
 from diffusion_rl.models.source import Source
@@ -35,31 +34,22 @@ class SD3Conditioner(TextConditioner):
     """CLIP's tokens, padded to the transformer's `width`, and then T5's, which are zero if it is left out."""
 
     def __init__(self, text: dict[str, ClipEncoder], t5: T5Encoder | None, t5_tokens: int, width: int) -> None:
-        super().__init__(text)
+        super().__init__(text, {"text_encoder_3": t5} if t5 else {})
         self.t5 = t5
         self.t5_tokens = t5_tokens
         self.width = width
-        self.dtype = torch.float32
 
     def encode_prompts(self, prompts: list[str]) -> Condition:
         outputs = [encoder(prompts, output_hidden_states=True) for encoder in self.text.values()]
         clip = torch.cat([output.hidden_states[-2] for output in outputs], dim=-1)
-        clip = F.pad(clip, (0, self.width - clip.shape[-1]))
-        t5 = self.t5(prompts, self.t5_tokens) if self.t5 else clip.new_zeros(len(prompts), self.t5_tokens, self.width)
-        text = torch.cat([clip, t5], dim=1).to(self.dtype)
-        return {"text": text, "pooled": torch.cat([output.text_embeds for output in outputs], dim=-1)}
+        pooled = torch.cat([output.text_embeds for output in outputs], dim=-1)
+        return {"text": F.pad(clip, (0, self.width - clip.shape[-1])), "pooled": pooled}
 
-    def networks(self) -> dict[str, Any]:
-        return super().networks() | ({"text_encoder_3": self.t5.network} if self.t5 else {})
-
-    def tokenizers(self) -> dict[str, Any]:
-        return super().tokenizers() | ({"tokenizer_3": self.t5.tokenizer} if self.t5 else {})
-
-    def set_precision(self, dtype: torch.dtype) -> None:
-        super().set_precision(dtype)
-        self.dtype = dtype
-        if self.t5:
-            self.t5.set_precision(dtype)
+    def __call__(self, inputs: Inputs, augmentation: Augmentation | None, cache: bool) -> Condition:
+        condition = super().__call__(inputs, augmentation, cache)
+        clip = condition["text"]
+        t5 = self.t5(inputs.prompts).states if self.t5 else clip.new_zeros(len(clip), self.t5_tokens, self.width)
+        return condition | {"text": torch.cat([clip, t5.to(clip.dtype)], dim=1)}
 
 
 def load(source: Source, config: Sections) -> DiffusionModel:
@@ -68,10 +58,11 @@ def load(source: Source, config: Sections) -> DiffusionModel:
         "text_encoder": ClipEncoder.load(source, "", CLIPTextModelWithProjection),
         "text_encoder_2": ClipEncoder.load(source, "_2", CLIPTextModelWithProjection),
     }
-    t5 = T5Encoder.load(source, "_3") if config.model.t5 and source.has("text_encoder_3") else None
-    transformer = source.component(SD3Transformer2DModel, "transformer")
+    has_t5 = config.model.t5 and source.has("text_encoder_3")
+    t5 = T5Encoder.load(source, "_3", config.model.t5_tokens) if has_t5 else None
+    transformer = source.denoiser(SD3Transformer2DModel, "transformer")
     conditioner = SD3Conditioner(text, t5, config.model.t5_tokens, transformer.config.joint_attention_dim)
     absent = {} if t5 else {"text_encoder_3": [None, None], "tokenizer_3": [None, None]}
     family = Family(PIPELINE, absent, loads_tokens=False)
     denoiser = SD3Transformer(transformer, "transformer")
-    return DiffusionModel(family, denoiser, Vae.load(source, transformer), conditioner, scheduler)
+    return DiffusionModel(family, denoiser, Vae.load(source, transformer.config.in_channels), conditioner, scheduler)

@@ -1,7 +1,6 @@
 """Stable Diffusion XL: two text encoders, a pooled embedding and size conditioning."""
 
 import torch
-from diffusers import UNet2DConditionModel
 from torch import Tensor
 from transformers import CLIPTextModelWithProjection
 
@@ -9,6 +8,7 @@ from diffusion_rl.config.stage import Sections
 from diffusion_rl.models.codecs import Vae
 from diffusion_rl.models.conditioner import Augmentation
 from diffusion_rl.models.denoiser import Denoiser
+from diffusion_rl.models.families.sd import load_unet
 from diffusion_rl.models.inputs import Condition, Inputs
 from diffusion_rl.models.model import DiffusionModel, Family
 from diffusion_rl.models.schedulers import latent_scheduler
@@ -61,7 +61,7 @@ def load(source: Source, config: Sections) -> DiffusionModel:
         "text_encoder": ClipEncoder.load(source),
         "text_encoder_2": ClipEncoder.load(source, "_2", CLIPTextModelWithProjection),
     }
-    unet = source.component(UNet2DConditionModel, "unet")
-    vae = Vae.load(source, unet)
+    unet = load_unet(source)
+    vae = Vae.load(source, unet.config.in_channels)
     vae.needs_fp32 = vae.network.config.force_upcast
     return DiffusionModel(family, SDXLUNet(unet), vae, SDXLConditioner(text, zero_empty_prompt), scheduler)

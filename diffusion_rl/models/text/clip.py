@@ -1,6 +1,7 @@
 """A CLIP text encoder with its tokenizer and any placeholders added to them."""
 
 import re
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -133,10 +134,16 @@ def _token_names(placeholder: str, count: int) -> list[str]:
 
 
 def clip_tokenizer(max_tokens: int) -> Any:
-    """CLIP's real tokenizer, from the vocabulary that ships with open_clip."""
+    """CLIP's real tokenizer."""
+    vocabulary, merges = _clip_vocabulary()
+    return CLIPTokenizer(vocab=vocabulary, merges=merges, model_max_length=max_tokens)
+
+
+@cache
+def _clip_vocabulary() -> tuple[dict[str, int], list[Any]]:
+    """The one that ships with open_clip, and its merges."""
     from open_clip.tokenizer import SimpleTokenizer  # slow to import, and seldom needed
 
     source = SimpleTokenizer()
     renamed = {"<start_of_text>": "<|startoftext|>", "<end_of_text>": "<|endoftext|>"}
-    vocabulary = {renamed.get(token, token): index for token, index in source.encoder.items()}
-    return CLIPTokenizer(vocab=vocabulary, merges=list(source.bpe_ranks), model_max_length=max_tokens)
+    return {renamed.get(token, token): index for token, index in source.encoder.items()}, list(source.bpe_ranks)

@@ -1,13 +1,11 @@
 """Conditioning on prompts."""
 
-from typing import Any
-
 import torch
 
 from diffusion_rl.models.conditioner import Augmentation, Conditioner
 from diffusion_rl.models.inputs import Condition, Inputs, concatenate, select
 from diffusion_rl.models.text.clip import ClipEncoder
-from diffusion_rl.parallel.precision import store_frozen_layers
+from diffusion_rl.models.text.language import LanguageEncoder
 
 _CACHE_BYTES = 2**30
 
@@ -17,8 +15,8 @@ class TextConditioner(Conditioner):
 
     supports_guidance = True
 
-    def __init__(self, text: dict[str, ClipEncoder]) -> None:
-        self.text = text
+    def __init__(self, text: dict[str, ClipEncoder], language: dict[str, LanguageEncoder] | None = None) -> None:
+        super().__init__(text, language)
         self._cache: dict[str, Condition] = {}
 
     @property
@@ -55,13 +53,5 @@ class TextConditioner(Conditioner):
             self._cache[prompt] = {name: value.cpu() for name, value in encoded.items()}
         return encoded
 
-    def networks(self) -> dict[str, Any]:
-        return {name: encoder.network for name, encoder in self.text.items()}
-
-    def tokenizers(self) -> dict[str, Any]:
-        return {name.replace("text_encoder", "tokenizer"): encoder.tokenizer for name, encoder in self.text.items()}
-
-    def set_precision(self, dtype: torch.dtype) -> None:
-        for encoder in self.text.values():
-            store_frozen_layers(encoder.network, dtype)
+    def forget_prompts(self) -> None:
         self._cache.clear()

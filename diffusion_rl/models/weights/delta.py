@@ -69,10 +69,10 @@ def trained_weights(model: DiffusionModel) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in named_weights(model).items() if parameter.requires_grad}
 
 
-def copy_delta(model: DiffusionModel, changed: Container[str]) -> Weights:
-    """A copy of the model's adapters and added words, and of the whole weights that are named in `changed`."""
+def present_delta(model: DiffusionModel, changed: Container[str]) -> Weights:
+    """The model's adapters and added words, and its whole weights that are in `changed`. Placing it leaves them be."""
     named = named_weights(model)
-    delta = {name: weight.detach().clone() for name, weight in named.items() if name in changed or not is_whole(name)}
+    delta = {name: weight.detach() for name, weight in named.items() if name in changed or not is_whole(name)}
     alphas = {
         f"{name}.{layer}": shape.alpha
         for name, network in model.networks.items()
@@ -102,6 +102,14 @@ def lora_factors(delta: Mapping[str, Tensor]) -> dict[str, dict[str, LoraFactors
     return factors
 
 
+def with_alphas_folded_in(delta: Weights) -> Weights:
+    """The same delta with each B multiplied by its alpha / rank, and each alpha equal to its rank."""
+    stems = {f"{name}.{layer}": own for name, layers in lora_factors(delta).items() for layer, own in layers.items()}
+    ups = {f"{stem}.lora_B.weight": own.up * (own.alpha / own.rank) for stem, own in stems.items()}
+    others = {name: weight for name, weight in delta.items() if not is_alpha(name)}
+    return others | ups | alpha_entries({stem: own.rank for stem, own in stems.items()})
+
+
 def lora_rank(layers: Mapping[str, LoraFactors]) -> int:
     """The rank that most of the layers have."""
     return statistics.mode(factors.rank for factors in layers.values())
@@ -119,19 +127,23 @@ def merge_into(model: DiffusionModel, lora: Mapping[str, Tensor], scale: float) 
         for layer, factors in layers.items():
             weight = model.networks[network].get_submodule(layer).weight
             product = factors.up.flatten(1) @ factors.down.flatten(1)
-            weight.data = weight + scale * factors.alpha / factors.rank * product.view_as(weight)
+            merged = weight + scale * factors.alpha / factors.rank * product.view_as(weight)
+            weight.data = merged.to(weight.dtype)
 
 
 @torch.no_grad()
 def apply_delta(model: DiffusionModel, delta: Mapping[str, Tensor]) -> None:
-    """Give a freshly loaded model these weights, with the adapters and placeholders that they need."""
+    """Give a freshly loaded model these weights, with the adapters and placeholders that they need.
+
+    Whole weights are not copied, because they may be mapped from a file that is larger than memory.
+    """
     _add_adapters(model, delta)
     _add_placeholders(model, delta)
     named = named_weights(model)
     for name in filterfalse(is_alpha, delta):
         if name not in named or named[name].shape != delta[name].shape:
             raise InputError(f"the loaded weights were made for another model: {name} does not fit")
-        named[name].copy_(delta[name])
+        named[name].data = delta[name].to("cpu", torch.float32, copy=not is_whole(name))
 
 
 def _add_adapters(model: DiffusionModel, delta: Mapping[str, Tensor]) -> None:

@@ -3,12 +3,13 @@
 import re
 import statistics
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import peft
 import torch
 from peft.tuners.lora import LoraLayer
+from torch import nn
 
 from diffusion_rl.errors import InputError
 
@@ -19,13 +20,16 @@ def lora_layers(network: Any) -> dict[str, Any]:
     return {name: layer for name, layer in network.named_modules() if isinstance(layer, LoraLayer)}
 
 
-def matching_layers(network: Any, targets: list[str]) -> list[str]:
+def matching_layers(network: Any, targets: Sequence[str]) -> list[str]:
     layers = set()
     for target in targets:
         matches = [name for name, _ in network.named_modules() if f".{name}".endswith(f".{target}")]
         if not matches:
             raise InputError(f'unet.lora.targets: the model has no layer whose name ends in "{target}"')
-        layers.update(matches)
+        # One name may mean a layer in some blocks, and a list of layers in others.
+        layers.update(
+            [name for name in matches if not isinstance(network.get_submodule(name), nn.ModuleList)] or matches
+        )
     return sorted(layers)
 
 
@@ -58,6 +62,8 @@ def add_lora(network: Any, shapes: Mapping[str, LoraShape]) -> None:
     except ValueError as error:
         raise InputError(f"unet.lora.targets: {str(error)[:200]}") from None
     for layer in lora_layers(network).values():
+        layer.lora_A.float()  # peft gives them their layer's dtype
+        layer.lora_B.float()
         layer.cast_input_dtype_enabled = False  # or half-precision inputs go to fp32 only for autocast to undo it
     network.eval().requires_grad_(False)
 
@@ -74,6 +80,6 @@ def change_alpha(network: Any, alpha: float) -> None:
 def merge_lora(network: Any) -> None:
     """Fold the adapters into the layers that they adapt, and remove them."""
     for name, layer in lora_layers(network).items():
-        layer.merge()
+        layer.float().merge()
         network.set_submodule(name, layer.get_base_layer())
     vars(network).pop("peft_config", None)

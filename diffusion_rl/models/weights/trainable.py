@@ -53,7 +53,8 @@ def _ensure_lora(model: DiffusionModel, name: str, config: LoraConfig) -> None:
     network = model.networks[name]
     loaded = lora_shapes(network)
     if not loaded:
-        layers = matching_layers(network, TEXT_TARGETS if name in model.text else config.targets)
+        targets = config.targets if "targets" in config.model_fields_set else model.family.lora_targets
+        layers = matching_layers(network, TEXT_TARGETS if name in model.text else targets)
         add_lora(network, dict.fromkeys(layers, LoraShape(config.rank, config.alpha or config.rank)))
         return
     ranks = sorted({shape.rank for shape in loaded.values()})

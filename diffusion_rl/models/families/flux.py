@@ -1,0 +1,64 @@
+"""FLUX.1: T5's tokens and CLIP's pooled vector, with the guidance scale as one more input."""
+
+import torch
+import torch.nn.functional as F
+from diffusers import FluxTransformer2DModel
+from torch import Tensor
+
+from diffusion_rl.config.stage import Sections
+from diffusion_rl.errors import InputError
+from diffusion_rl.models.codecs import Vae
+from diffusion_rl.models.conditioner import Augmentation
+from diffusion_rl.models.families.patches import JOINT_ATTENTION, TIMESTEPS, PatchTransformer
+from diffusion_rl.models.inputs import Condition, Inputs
+from diffusion_rl.models.model import DiffusionModel, Family, Guidance
+from diffusion_rl.models.schedulers import sized_scheduler
+from diffusion_rl.models.source import Source
+from diffusion_rl.models.text.clip import ClipEncoder
+from diffusion_rl.models.text.conditioner import TextConditioner
+from diffusion_rl.models.text.t5 import T5Encoder
+
+_T5_TOKENS = 512
+
+
+class FluxTransformer(PatchTransformer):
+    def __call__(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
+        guidance = None
+        if self.network.config.guidance_embeds:
+            guidance = condition.get("guidance", torch.ones_like(t))  # real pictures are trained on with none
+        output = self.network(
+            self.tokens(x),
+            condition["text"],
+            condition["pooled"],
+            t / TIMESTEPS,
+            img_ids=F.pad(self.rows_and_columns(x), (1, 0)),
+            txt_ids=x.new_zeros(condition["text"].shape[1], 3),
+            guidance=guidance,
+        )
+        return self.from_tokens(output.sample, x)
+
+
+class FluxConditioner(TextConditioner):
+    def encode_prompts(self, prompts: list[str]) -> Condition:
+        return {"pooled": self.first_encoder(prompts).pooler_output}
+
+    def __call__(self, inputs: Inputs, augmentation: Augmentation | None, cache: bool) -> Condition:
+        text = self.language["text_encoder_2"](inputs.prompts)
+        return super().__call__(inputs, augmentation, cache) | {"text": text.states}
+
+
+def load(source: Source, config: Sections) -> DiffusionModel:
+    scheduler = sized_scheduler(source.scheduler(), config.scheduler)
+    transformer = source.denoiser(FluxTransformer2DModel, "transformer")
+    if transformer.config.in_channels != transformer.out_channels:
+        raise InputError(f"{source.name} is an inpainting or control model, which is not supported")
+    conditioner = FluxConditioner(
+        {"text_encoder": ClipEncoder.load(source)}, {"text_encoder_2": T5Encoder.load(source, "_2", _T5_TOKENS)}
+    )
+    family = Family.large_flow(
+        "FluxPipeline",
+        Guidance("embedded", 3.5) if transformer.config.guidance_embeds else Guidance("distilled", 1.0),
+        (*JOINT_ATTENTION, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2"),
+    )
+    vae = Vae.load(source, transformer.config.in_channels // 4)
+    return DiffusionModel(family, FluxTransformer(transformer), vae, conditioner, scheduler)

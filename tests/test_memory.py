@@ -1,0 +1,227 @@
+"""Quantised bases, weights in their files' dtype, other optimisers, and trials."""
+
+import logging
+import re
+import sys
+from pathlib import Path
+
+import diffusers
+import pytest
+import torch
+from huggingface_hub import utils as hub
+from huggingface_hub.errors import GatedRepoError
+from torch.testing import assert_close
+
+from diffusion_rl import InputError
+from diffusion_rl.cli import main
+from diffusion_rl.io import progress
+from diffusion_rl.models import codecs
+from diffusion_rl.models.loading import load_model
+from diffusion_rl.models.model import DiffusionModel
+from diffusion_rl.parallel import launch, precision
+from diffusion_rl.run.environment import launched
+from diffusion_rl.run.trial import trial
+from tests.helpers import (
+    assert_same,
+    assert_same_image,
+    assert_same_run,
+    build,
+    column,
+    first_batch,
+    open_model,
+    our_image,
+    parse,
+    stock_pipeline,
+    train,
+    weights,
+    write_config,
+)
+
+
+def gradients(raw, change=lambda network: None):
+    prepared = build(raw)
+    change(prepared.model.denoiser.network)
+    loss = prepared.trainer.loss(first_batch(prepared.trainer))["loss"].sum()
+    return torch.cat([x.flatten() for x in torch.autograd.grad(loss, list(prepared.parameters.values()))])
+
+
+def narrow_layers(raw):
+    layers = build(raw).model.denoiser.network.named_modules()
+    return [name for name, x in layers if isinstance(x, torch.nn.Linear) and x.weight.element_size() == 1]
+
+
+@pytest.mark.parametrize(("family", "checkpointing"), [("sd", False), ("flux", True)])
+def test_a_lora_over_fp8_has_the_gradients_of_one_over_the_rounded_weights(make, family, checkpointing):
+    raw = make("sft", family, unet={"gradient_checkpointing": checkpointing})
+    quantized = raw | {"model": raw["model"] | {"quantize": "fp8"}}
+    names = narrow_layers(quantized)
+
+    def rounded(network):
+        for name in names:
+            network.get_submodule(name).to(torch.float8_e4m3fn).float()
+
+    assert any(".base_layer" in name for name in names) and not any("lora_" in name for name in names)
+    assert_close(gradients(quantized), gradients(raw, rounded))
+    assert not torch.allclose(gradients(quantized), gradients(raw))
+
+
+@pytest.mark.parametrize("kind", ["fp8", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("int8", "nf4"))])
+def test_a_quantised_run_follows_the_plain_one_and_resumes_exactly(make, kind):
+    plain = make("ddpo", "flux", sample={"steps": 2}, unet={"gradient_checkpointing": True}, train={"max_steps": 2})
+    raw = plain | {"model": plain["model"] | {"quantize": kind}}
+    assert narrow_layers(raw) and torch.cosine_similarity(gradients(raw), gradients(plain), dim=0) > 0.9
+    train(raw, train={"max_steps": 1})
+    assert_same_run(train(raw, resume=True), train(raw, output_dir="unbroken"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["fp8", "int8", "nf4"])
+def test_a_quantised_base_trains_on_cuda(make, kind):
+    run = train(make("ddpo", "qwen_image", model={"quantize": kind}, train={"precision": "auto"}))
+    assert all(column(run, "grad_norm"))
+
+
+def test_quantising_needs_frozen_weights_and_names_a_missing_package(make, monkeypatch):
+    with pytest.raises(InputError, match=r"add unet\.lora"):
+        build(make("sft", unet={"lora": None}, model={"quantize": "fp8"}))
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    with pytest.raises(InputError, match="pip install bitsandbytes"):
+        build(make("sft", model={"quantize": "nf4"}))
+
+
+@pytest.mark.parametrize("lora", [{}, None], ids=["lora", "whole"])
+def test_half_precision_files_are_not_widened_until_they_must_be(make, built, lora):
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(built("z_image")).to(torch.bfloat16)
+    pipeline.save_pretrained("narrow", max_shard_size="50KB")
+    pipeline.to(torch.float32).save_pretrained("wide")
+    raw = make("sft", "z_image", unet={"lora": lora}, model={"pretrained": "narrow"}, train={"max_steps": 2})
+    networks = load_model(parse(raw)).networks
+    assert {x.dtype for name in ("transformer", "text_encoder") for x in networks[name].parameters()} == {
+        torch.bfloat16
+    }
+    narrow, wide = train(raw), train(raw, output_dir="from-wide", model={"pretrained": "wide"})
+    assert {x.dtype for x in weights(narrow).values()} == {torch.float32}
+    assert column(narrow, "loss") == pytest.approx(column(wide, "loss"), rel=1e-3)
+    if lora is None:
+        assert_same(weights(narrow), weights(wide))
+
+
+def test_the_vae_takes_a_few_images_at_a_time(make, monkeypatch):
+    model, batches = load_model(parse(make("sft"))), []
+    x0 = model.encode(images := torch.rand(5, 3, 16, 16)).mean
+    whole = model.decode(x0)
+    monkeypatch.setattr(codecs, "_PIXELS_A_PASS", 2 * 16 * 16)
+    for part in (model.codec.network.encoder, model.codec.network.decoder):
+        part.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
+    assert_close(model.decode(model.encode(images).mean), whole)
+    assert batches == [2, 2, 1] * 2
+
+
+def test_tiles_are_the_stock_vaes(make, built):
+    vae, latents = stock_pipeline(built("sd")).vae, torch.randn(1, 4, 24, 24)
+    vae.enable_tiling()
+    tiled, plain = (load_model(parse(make("sft", model={"tile_vae": on}))).decode(latents) for on in (True, False))
+    assert_same_image(tiled, (vae.decode(latents / 0.7).sample / 2 + 0.5).clamp(0, 1))
+    assert not torch.allclose(tiled, plain)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        {"type": "prodigyopt.Prodigy"},
+        pytest.param({"type": "bitsandbytes.optim:AdamW8bit", "options": {"min_8bit_size": 8}}, marks=pytest.mark.slow),
+    ],
+    ids=["prodigy", "8-bit"],
+)
+def test_an_optimiser_by_its_path_resumes_exactly(make, optimizer):
+    raw = make("sft", "sd3", train={"optimizer": optimizer, "lr": 1.0 if "Prodigy" in optimizer["type"] else 0.01})
+    train(raw, train={"max_steps": 4})
+    longer = {"train": {"max_steps": 6}}
+    assert_same_run(train(raw, resume=True, **longer), train(raw, output_dir="unbroken", **longer))
+
+
+def test_a_class_that_is_no_optimiser_is_refused(make):
+    with pytest.raises(InputError, match="not a subclass"):
+        train(make("sft", "pixel", train={"optimizer": "pathlib:Path"}))
+
+
+@pytest.mark.slow
+def test_compiled_blocks_train_like_plain_ones(make):
+    raw = make("ddpo", "sd3", train={"optimizer": "SGD", "lr": 0.1}, trainer={"clip_range": 10, "kl_weight": 0.1})
+    compiled = train(raw, train={"compile": True})
+    assert_same(weights(compiled), weights(train(raw, output_dir="plain")), 1e-5)
+    assert_same_image(our_image(*open_model(compiled)), our_image(*open_model("plain")))
+
+
+def test_a_trial_takes_every_step_of_a_run_and_leaves_nothing(make, capsys, caplog):
+    raw = make("ddpo", "pixel", output_dir="runs/run", train={"max_steps": 1000}, sample={"previews": 1})
+    assert main(["train", "--config", write_config(raw), "--trial"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"peak memory: +\d", printed) and "for 1000 updates" in printed and "6 rounds" in printed
+    assert list(Path("runs").iterdir()) == []
+
+
+def test_a_trial_times_whole_rollouts_and_finds_what_check_cannot(make, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+    monkeypatch.setattr(DiffusionModel, "decode", lambda _, x: clock.__setitem__(0, clock[0] + len(x)) or x.sigmoid())
+    (measured,) = trial(parse(make("ddpo", "pixel", train={"max_steps": 50})))
+    assert (measured.seconds_an_update, measured.updates) == (4, 50)  # a second for each of an update's four images
+    config = write_config(make("sft", data={"path": "missing"}))
+    assert [main(["train", "--config", config, flag]) for flag in ("--check", "--trial")] == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "sections", "has_bf16", "needs_range", "expected"),
+    [
+        ("ddpo", {}, True, False, torch.float16),
+        ("ddpo", {"train": {"batch_size": 8}}, True, False, torch.bfloat16),
+        ("ddpo", {}, True, True, torch.bfloat16),
+        ("sft", {}, True, False, torch.bfloat16),
+        ("sft", {}, False, False, torch.float16),
+        ("sft", {}, False, True, torch.float32),
+    ],
+)
+def test_the_precision_that_a_gpu_gets(make, monkeypatch, kind, sections, has_bf16, needs_range, expected):
+    config = parse(make(kind, **sections))
+    monkeypatch.setattr(precision, "has_bf16", lambda _: has_bf16)
+    needs_digits = config.trainer.is_upset_by_rounding(config)
+    assert precision.choose_dtype("auto", torch.device("cuda"), needs_range, needs_digits) == expected
+
+
+@pytest.mark.parametrize("batch_size", [4, 8], ids=["two updates", "one update"])
+def test_rounding_is_warned_of_or_cannot_clip(make, monkeypatch, caplog, batch_size):
+    forward = DiffusionModel.forward
+    monkeypatch.setattr(DiffusionModel, "forward", lambda *x: forward(*x) + 0.02 * torch.is_grad_enabled())
+    run = train(make("ddpo", "pixel", train={"batch_size": batch_size, "max_steps": 2}))
+    assert column(run, "ratio_deviation")[0] > 1e-4
+    assert (column(run, "clip_fraction")[0] > 0.1) == ("on rounding alone" in caplog.text) == (batch_size == 4)
+
+
+def test_a_gpu_that_torch_cannot_use_is_loud(monkeypatch, caplog):
+    monkeypatch.setattr(launch.shutil, "which", lambda name: f"/bin/{name}")
+    launch.warn_of_an_unusable_gpu(torch.device("cpu"))
+    assert not caplog.text
+    monkeypatch.delenv("ACCELERATE_USE_CPU")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    launch.warn_of_an_unusable_gpu(torch.device("cpu"))
+    assert caplog.records[0].levelno == logging.WARNING and "whl/cu126" in caplog.text
+
+
+def test_downloads_and_rollouts_show_progress(make, monkeypatch, caplog):
+    monkeypatch.setattr(sys.modules["huggingface_hub.utils.tqdm"], "HF_HUB_DISABLE_PROGRESS_BARS", None)
+    hub.enable_progress_bars()
+    with launched():
+        assert not hub.are_progress_bars_disabled()
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    train(make("ddpo", "pixel", sample={"batch_size": 4}, train={"max_steps": 1}))
+    assert "rollout 1, images of this process: 4 of 8" in caplog.text
+
+
+def test_a_gated_model_says_how_to_log_in(make, monkeypatch):
+    def refuse(*_, **__):
+        raise GatedRepoError.__new__(GatedRepoError)
+
+    monkeypatch.setattr("diffusion_rl.io.hub.hf_hub_download", refuse)
+    with pytest.raises(InputError, match="hf auth login"):
+        build(make("sft", model={"pretrained": "owner/gated"}))
