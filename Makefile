@@ -1,17 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+QUANTIZERS := .venv/.quantizers
 
 # Some virtual machines leave both of torch's threads on one core unless they are bound.
 demo demo-stages bench: export OMP_PROC_BIND ?= true
 
-.PHONY: install demo demo-stages test test-all lint check-configs generated bench
+.PHONY: install demo demo-stages test test-all lint check-configs generated bench gpu-check
 
 install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(QUANTIZERS): $(READY)
+	$(BIN)/python -m pip install --constraint constraints.txt bitsandbytes
 	touch $@
 
 demo: $(READY)
@@ -23,8 +28,7 @@ demo-stages: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not slow'
 
-test-all: test
-	$(BIN)/python -m pip install --constraint constraints.txt bitsandbytes
+test-all: test $(QUANTIZERS)
 	$(BIN)/python -m pytest -q -m slow
 
 lint: $(READY)
@@ -43,3 +47,6 @@ generated: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+gpu-check: $(QUANTIZERS)
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu_check $(ARGS)

@@ -33,10 +33,10 @@ def spread(images, prompt_count):
     return images.unflatten(0, (-1, prompt_count)).var(0).mean().sqrt()
 
 
-def following(starter, miniature):
+def following(starter, miniature, changes):
     """Reward one classifier's belief in the prompted item, and count how often the other sees it."""
     reward = {"type": "benchmarks.classifiers:follows_prompt"}
-    export, rows = train(starter, miniature, {"data": {"prompts": PROMPTS}, "trainer": {"rewards": [reward]}})
+    export, rows = train(starter, miniature, changes | {"data": {"prompts": PROMPTS}, "trainer": {"rewards": [reward]}})
     prompts = PROMPTS * (IMAGES // len(PROMPTS))
     before, after = miniature.draw(prompts), miniature.draw(prompts, export)
     items = classifiers.prompted_items(prompts)
@@ -72,9 +72,9 @@ def has_chosen_tint(images):
     return nearest == list(mini_sd.TINTS).index(CHOSEN_TINT)
 
 
-def preferring(starter, miniature):
+def preferring(starter, miniature, changes):
     write_pairs(FOLDER / "pairs")
-    export, rows = train(starter, miniature, {"trainer": {"beta": 100}} if miniature.is_flow else {})
+    export, rows = train(starter, miniature, changes | ({"trainer": {"beta": 100}} if miniature.is_flow else {}))
     prompts = UNTINTED_PROMPTS * 20
     before, after = miniature.draw(prompts), miniature.draw(prompts, export)
     ranked = f"held-out pairs ranked rightly {rows[-1]['validation/accuracy']:.3f}"
@@ -89,11 +89,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=["sd", "sd3"], default=["sd", "sd3"])
     parser.add_argument("--starters", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--quantize", choices=["fp8", "int8", "nf4"], help="train over this base, and judge over fp32")
     arguments = parser.parse_args()
     logging.getLogger("diffusion_rl").addHandler(logging.NullHandler())
     keep_freed_memory()
     for name, starter in product(arguments.models, arguments.starters):
-        before, after, figures = TASKS[starter](starter, Miniature(name))
+        before, after, figures = TASKS[starter](starter, Miniature(name), {"model": {"quantize": arguments.quantize}})
         print(f"{starter} on mini-{name}: {figures}", flush=True)
         sheet = labelled({"before": grid(before[:20], 10), f"after {starter}": grid(after[:20], 10)})
         save_png(sheet, FOLDER / f"{starter}-{name}.png")

@@ -1,12 +1,16 @@
 """Kill a three-stage run at random moments, resume it, and compare with an unbroken run's weights. Unix only.
 
-python -m scripts.kill_and_resume [KILLS]
+python -m scripts.kill_and_resume [KILLS [PROCESSES]]
+
+Several processes are sharded. One of them is killed, and the others a moment later, as a launcher would do it.
 """
 
 import logging
 import multiprocessing
+import os
 import random
 import shutil
+import socket
 import sys
 import time
 from pathlib import Path
@@ -38,7 +42,21 @@ STAGES = [
 ]
 
 
-def start(folder):
+def work(config, environment):
+    os.environ.update(environment)
+    train(Config.model_validate(config), resume=True)
+
+
+def environments(count):
+    if count == 1:
+        return [{}]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": str(count)}
+    shared |= {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank), "OMP_NUM_THREADS": "1"} for rank in range(count)]
+
+
+def start(folder, count):
     config = {
         "output_dir": str(folder),
         "model": {"pretrained": str(folder.with_name("model"))},
@@ -47,42 +65,53 @@ def start(folder):
         "train": {"max_steps": 4, "batch_size": 4, "ema": True, "save_every_steps": 1, "keep_checkpoints": 1},
         "stages": STAGES,
     }
-    arguments = {"config": Config.model_validate(config), "resume": True}
-    (process := multiprocessing.get_context("fork").Process(target=train, kwargs=arguments)).start()
-    while process.is_alive() and not (folder / "config.json").exists():
+    config["train"]["sharding"] = "fsdp" if count > 1 else None
+    forking = multiprocessing.get_context("fork")
+    processes = [forking.Process(target=work, args=(config, environment)) for environment in environments(count)]
+    for process in processes:
+        process.start()
+    while processes[0].is_alive() and not (folder / "config.json").exists():
         time.sleep(0.005)
-    return process
+    return processes
 
 
-def finish(folder):
+def finish(folder, count):
     """The bytes of every exported and last-saved tensor."""
-    (process := start(folder)).join()
-    assert process.exitcode == 0, f"{folder} could not be finished"
+    for process in start(folder, count):
+        process.join()
+        assert process.exitcode == 0, f"{folder} could not be finished"
     files = [*folder.glob("export/**/*.safetensors"), *folder.glob("*/checkpoints/step-00000004/*.safetensors")]
     return {(x.relative_to(folder), name): array.tobytes() for x in files for name, array in load_file(x).items()}
 
 
-def main(kills):
+def kill(processes, chance):
+    for process in chance.sample(processes, len(processes)):
+        process.kill()
+        process.join()
+        time.sleep(chance.uniform(0, 0.3))
+
+
+def main(kills=50, count=1):
     torch.set_num_threads(1)
     logging.getLogger("diffusion_rl").addHandler(logging.NullHandler())
-    moments, killed, in_a_save = random.Random(0), 0, 0
+    chance, killed, in_a_save = random.Random(0), 0, 0
     with TemporaryDirectory() as scratch:
         tiny.sd(Path(scratch, "model"))
-        process, started = start(unbroken := Path(scratch, "unbroken")), time.monotonic()
-        process.join()
-        seconds, expected = time.monotonic() - started, finish(unbroken)
-        while killed < kills:
-            process = start(folder := Path(scratch, str(killed)))
-            process.join(moments.uniform(0, seconds))
-            was_running = process.is_alive()
-            process.kill()
+        processes, started = start(unbroken := Path(scratch, "unbroken"), count), time.monotonic()
+        for process in processes:
             process.join()
+        seconds, expected = time.monotonic() - started, finish(unbroken, count)
+        while killed < kills:
+            processes = start(folder := Path(scratch, str(killed)), count)
+            processes[0].join(chance.uniform(0, seconds))
+            was_running = processes[0].is_alive()
+            kill(processes, chance)
             if was_running:
                 killed, in_a_save = killed + 1, in_a_save + any(folder.glob("**/.partial-*"))
-                assert expected and finish(folder) == expected, f"kill {killed} changed the result"
+                assert expected and finish(folder, count) == expected, f"kill {killed} changed the result"
             shutil.rmtree(folder)
     print(f"{killed} kills, {in_a_save} of them in the middle of a write: all resumed to the same weights")
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 50)
+    main(*map(int, sys.argv[1:]))

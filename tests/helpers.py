@@ -10,6 +10,7 @@ from pathlib import Path
 
 import diffusers
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
@@ -231,3 +232,12 @@ def measured(kind, step, gain, drift, variety=0.9):
     scores = {"reward": 1 + gain, "reward_gain": gain, "reward_gain_stderr": 0.025, "drift": drift}
     scores["variety" if kind == "watch" else "diversity"] = variety
     return {"step": step} | {f"{kind}/{name}": value for name, value in scores.items()}
+
+
+def pairs(rows, columns, one_in):
+    """Every pair of a row and a column. Those off the diagonals are left to `make test-all`."""
+    return [
+        pytest.param(row, column, marks=[pytest.mark.slow] if (down - across) % one_in else [])
+        for down, row in enumerate(rows)
+        for across, column in enumerate(columns)
+    ]

@@ -24,10 +24,15 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False,
 VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=8)
 
 
+def test_the_schema_is_a_json_schema():
+    jsonschema.Draft202012Validator.check_schema(json.loads((ROOT / "configs/schema.json").read_text()))
+
+
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
 def test_shipped_configs_load_fit_the_schema_and_survive_saving(path):
     config = load_config(path)
-    jsonschema.validate(parse_json(path.read_text()), json.loads((ROOT / "configs/schema.json").read_text()))
+    schema = json.loads((ROOT / "configs/schema.json").read_text())
+    jsonschema.Draft202012Validator(schema).validate(parse_json(path.read_text()))
     assert as_json(parse(as_json(config))) == as_json(config) == as_json(load_config(path.stem))
 
 

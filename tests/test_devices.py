@@ -15,7 +15,7 @@ from diffusion_rl.parallel.strategy import Replicated
 from diffusion_rl.run import build as building
 from diffusion_rl.run import environment
 from diffusion_rl.sampling.images import generate
-from tests.helpers import assert_same, build, column, first_batch, parse, train, weights
+from tests.helpers import assert_same, build, column, first_batch, pairs, parse, train, weights
 from tests.tiny import LARGE_FLOWS
 
 aten = torch.ops.aten
@@ -38,6 +38,7 @@ CASES = [
 ]
 LARGE = ["sd3", *LARGE_FLOWS]
 IDS = [f"{kind}-{family}" for kind, family, _ in CASES]
+QUICK = {"ddpo-sd", "ddpo-z_image", "reward_backprop-sd3", "nft-flux", "dpo-sd3", "sft-sd", "textual_inversion-sdxl"}
 
 
 class LikeAGpu(TorchDispatchMode):
@@ -62,7 +63,10 @@ def test_the_stand_in_catches_a_tensor_left_on_the_cpu():
         torch.ones(2, device="meta") * torch.ones(2)
 
 
-@pytest.mark.parametrize(("kind", "family", "options"), CASES, ids=IDS)
+@pytest.mark.parametrize(
+    ("kind", "family", "options"),
+    [pytest.param(*case, id=name, marks=[] if name in QUICK else [pytest.mark.slow]) for case, name in zip(CASES, IDS, strict=True)],
+)
 def test_a_step_leaves_no_tensor_on_the_cpu(make, monkeypatch, kind, family, options):
     config = parse(make(kind, family, trainer=options, train={"ema": True}, sample={"steps": 2})).resolved_stages()[0]
     autocast = torch.autocast  # which knows no meta device
@@ -86,8 +90,10 @@ def test_a_step_leaves_no_tensor_on_the_cpu(make, monkeypatch, kind, family, opt
     assert loss.is_meta and optimizer.updates_applied == 1 and images.is_cpu
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("kind", ["ddpo", "reward_backprop", "nft", "dpo", "sft", "textual_inversion"])
+@pytest.mark.parametrize(
+    ("precision", "kind"),
+    pairs(["fp16", "bf16"], ["ddpo", "reward_backprop", "nft", "dpo", "sft", "textual_inversion"], 2),
+)
 def test_what_trains_stays_fp32(make, kind, precision):
     raw = make(kind, train={"precision": precision, "ema": True, "max_steps": 2}, sample={"previews": 1, "steps": 2})
     train(raw, train={"max_steps": 1})

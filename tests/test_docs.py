@@ -17,7 +17,7 @@ from diffusion_rl.config.root import merge
 from tests.helpers import ROOT, assert_same_run, column, parse, train
 from tests.test_config import DDPO, SFT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 

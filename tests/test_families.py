@@ -21,6 +21,7 @@ from tests.helpers import (
     load_export,
     open_model,
     our_image,
+    pairs,
     parse,
     stock_image,
     stock_pipeline,
@@ -32,7 +33,7 @@ from tests.helpers import (
 STOCK = ["pixel", "sd", "sdxl", "sd3"]
 FOUR_STEPS = {"steps": 4}
 PAIRS = [
-    *((trainer, family) for trainer in ("ddpo", "reward_backprop", "nft", "dpo", "sft") for family in STOCK),
+    *pairs(["ddpo", "reward_backprop", "nft", "dpo", "sft"], STOCK, 2),
     *(("textual_inversion", family) for family in ("sd", "sdxl")),
 ]
 

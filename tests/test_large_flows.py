@@ -21,6 +21,7 @@ from tests.helpers import (
     first_batch,
     open_model,
     our_image,
+    pairs,
     parse,
     stock_pipeline,
     train,
@@ -56,14 +57,7 @@ def test_our_sampler_gives_the_stock_image(make, built, family, size):
     assert (ours - our_image(model, config.sample, "some other words")).abs().max() > 1e-3
 
 
-@pytest.mark.parametrize(
-    ("family", "trainer"),
-    [
-        pytest.param(family, trainer, marks=[] if (row - column) % 4 == 0 else [pytest.mark.slow])
-        for row, family in enumerate(LARGE_FLOWS)
-        for column, trainer in enumerate(["ddpo", "reward_backprop", "nft", "dpo", "sft"])
-    ],
-)
+@pytest.mark.parametrize(("family", "trainer"), pairs(LARGE_FLOWS, ["ddpo", "reward_backprop", "nft", "dpo", "sft"], 4))
 def test_each_trainer_resumes_exactly_and_exports_our_image(make, built, family, trainer):
     guidance = {"guidance_scale": 2.5} | ({} if family == "flux" else {"negative_prompt": "a dog"})
     raw = make(trainer, family, sample=guidance | {"steps": 2}, train={"max_steps": 2, "batch_size": 2, "lr": 0.05})

@@ -26,12 +26,13 @@ from tests.test_processes import launch, launch_command, training
 # Three samples a batch, one a micro-batch, and one preview: no two processes make the same passes.
 UNEVEN = {"sharding": "fsdp", "optimizer": "SGD", "lr": 0.1, "batch_size": 3, "micro_batch_size": 1, "ema": True}
 ROLLOUT = {"samples_per_epoch": 6, "group_size": 2}
+EARLY = {"latest": 1}  # the last step adds so little noise that its gradient magnifies rounding a hundredfold
 HELD_OUT = {"data": {"splits": {"train": 0.7, "val": 0.3}}}
 TRAINERS = {
     "sft": HELD_OUT,
     "dpo": HELD_OUT,
     "textual_inversion": HELD_OUT,
-    "ddpo": {"trainer": ROLLOUT | {"window": {}, "clip_range": 10, "kl_weight": 0.1, "drift_budget": 0.5}},
+    "ddpo": {"trainer": ROLLOUT | {"window": EARLY, "clip_range": 10, "kl_weight": 0.1, "drift_budget": 0.5}},
     "nft": {"trainer": ROLLOUT | {"old_decay_rate": 0.2}},
     "reward_backprop": {"trainer": {"last_steps": 2, "repeats": 1}, "unet": {"gradient_checkpointing": True}},
 }
