@@ -150,7 +150,9 @@ def _pictures(folder):
     folder.mkdir()
     for number in range(8):
         Image.effect_noise((64, 64), 64).save(folder / f"{number}.png")
-    rows = [{"file_name": f"{n}.png", "prompt": "a picture", "chosen": f"{n}.png", "rejected": "0.png"} for n in range(8)]
+    rows = [
+        {"file_name": f"{n}.png", "prompt": "a picture", "chosen": f"{n}.png", "rejected": "0.png"} for n in range(8)
+    ]
     (folder / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return folder
 

@@ -1,8 +1,8 @@
 """Estimate each full-size starter's GPU memory, with no GPU: python -m benchmarks.gpu_memory [STARTER...]
 
-The real trainer rolls out, takes a backward pass and draws a preview on fake CUDA tensors, which have shapes and dtypes but
-no values, under CUDA's own autocast. The figure is the peak of the bytes that they would hold. It leaves out the
-driver's context, the workspaces of kernels and the allocator's slack.
+The real trainer rolls out, takes a backward pass and draws a preview on fake CUDA tensors, which have shapes and
+dtypes but no values, under CUDA's own autocast. The figure is the peak of the bytes that they would hold. It leaves out
+the driver's context, the workspaces of kernels and the allocator's slack.
 """
 
 import logging
@@ -136,7 +136,7 @@ class AtOnce(Executor):
 
 @torch.no_grad()
 def backward(loss):
-    """Autograd's engine asks the driver for streams, so the graph's nodes are called here, from the last to the first."""
+    """Autograd's engine asks the driver for streams, so the graph's nodes are called here, the latest first."""
     waiting = {loss.grad_fn: {0: torch.ones_like(loss)}}
     while waiting:
         node = max(waiting, key=lambda node: node._sequence_nr())

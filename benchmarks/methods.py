@@ -90,11 +90,15 @@ def main():
     parser.add_argument("--models", nargs="+", choices=["sd", "sd3"], default=["sd", "sd3"])
     parser.add_argument("--starters", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--quantize", choices=["fp8", "int8", "nf4"], help="train over this base, and judge over fp32")
+    parser.add_argument("--last", action="store_true", help="judge the last step, and not the watch's best")
     arguments = parser.parse_args()
+    changes = {"model": {"quantize": arguments.quantize}} | (
+        {"train": {"export_best": False}} if arguments.last else {}
+    )
     logging.getLogger("diffusion_rl").addHandler(logging.NullHandler())
     keep_freed_memory()
     for name, starter in product(arguments.models, arguments.starters):
-        before, after, figures = TASKS[starter](starter, Miniature(name), {"model": {"quantize": arguments.quantize}})
+        before, after, figures = TASKS[starter](starter, Miniature(name), changes)
         print(f"{starter} on mini-{name}: {figures}", flush=True)
         sheet = labelled({"before": grid(before[:20], 10), f"after {starter}": grid(after[:20], 10)})
         save_png(sheet, FOLDER / f"{starter}-{name}.png")

@@ -2,9 +2,10 @@
 
 python -m benchmarks.rounding [MODEL]
 
-`ddpo_aesthetic` draws an image and replays its steps with the same weights, so every ratio should be 1. On a GPU the two
-passes use other kernels, which add in another order. Here each product is computed in fp32, disturbed in its last
-digits, and rounded to half precision. Without MODEL it is Stable Diffusion 1.4 with random weights, at 256 pixels.
+`ddpo_aesthetic` draws a few images and replays half of their steps with the same weights, so every ratio should be 1.
+On a GPU the two passes use other kernels, which add in another order. Here each product is computed in fp32, disturbed
+in its last digits, and rounded to half precision. Without MODEL it is Stable Diffusion 1.4 with random weights, at 256
+pixels.
 """
 
 import logging
@@ -55,11 +56,15 @@ def choice_on_a_gpu(config):
 
 @torch.no_grad()
 def clipped(model, name):
-    starter, images = load_config("ddpo_aesthetic"), 8 if model else 1
+    starter, images = load_config("ddpo_aesthetic"), 8 if model else 2
     sections = {
         "model": {"pretrained": model or starter.model.pretrained},
         "sample": {"size": None if model else 256},
-        "trainer": {"rewards": [{"type": "jpeg_compressibility"}], "samples_per_epoch": images},
+        "trainer": {
+            "rewards": [{"type": "jpeg_compressibility"}],
+            "samples_per_epoch": images,
+            "timestep_fraction": 0.5,
+        },
         "train": {"batch_size": images, "precision": name},
     }
     (config,) = full_size.validated(as_json(starter), **sections).resolved_stages()

@@ -75,7 +75,9 @@ def main(counts):
         for count in counts:
             torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
             command = [*torchrun, "--nproc-per-node", str(count), "-m", "benchmarks.sharding", scratch]
-            subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}, check=True)
+            subprocess.run(
+                command, env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}, check=True
+            )
             ranks = [json.loads(Path(scratch, f"figures-{rank}.json").read_text()) for rank in range(count)]
             held, peak = (max(rank[name] for rank in ranks) for name in ("held", "peak"))
             print(f"| {count} | {held:,.0f} | {peak:,.0f} |", flush=True)

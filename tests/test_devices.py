@@ -65,7 +65,10 @@ def test_the_stand_in_catches_a_tensor_left_on_the_cpu():
 
 @pytest.mark.parametrize(
     ("kind", "family", "options"),
-    [pytest.param(*case, id=name, marks=[] if name in QUICK else [pytest.mark.slow]) for case, name in zip(CASES, IDS, strict=True)],
+    [
+        pytest.param(*case, id=name, marks=[] if name in QUICK else [pytest.mark.slow])
+        for case, name in zip(CASES, IDS, strict=True)
+    ],
 )
 def test_a_step_leaves_no_tensor_on_the_cpu(make, monkeypatch, kind, family, options):
     config = parse(make(kind, family, trainer=options, train={"ema": True}, sample={"steps": 2})).resolved_stages()[0]

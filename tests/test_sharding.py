@@ -55,13 +55,16 @@ def assert_like_one_process(cases, processes=2):
         assert distance(weights(alone), weights(train(raw, output_dir=f"{name}-1", train={"max_steps": 1}))) > 2e-5
         for kind in ("weights", "average"):
             assert_same(weights(name, kind), weights(alone, kind), 1e-5)
-        for metric in ("loss", "grad_norm", "validation/loss", "eval/kid_mean", "eval/reward"):
+        for metric in ("loss", "grad_norm", "validation/loss", "eval/reward"):
             assert column(name, metric) == pytest.approx(column(alone, metric), rel=2e-3, abs=2e-5), (name, metric)
+        # Features see 8-bit pictures, in which rounding can flip a whole level.
+        assert column(name, "eval/kid_mean") == pytest.approx(column(alone, "eval/kid_mean"), rel=2e-2, abs=2e-5)
     return result
 
 
 def test_two_processes_sharded_or_not_equal_one(uneven, built):
-    raw = uneven("ddpo", unet={"lora": None}, sample={"steps": 4}, trainer={"drift_budget": None})
+    adam = {"optimizer": {"type": "AdamW", "eps": 0.1}, "lr": 0.01}
+    raw = uneven("ddpo", unet={"lora": None}, sample={"steps": 4}, trainer={"drift_budget": None}, train=adam)
     assert_like_one_process({"whole": raw, "replicated": uneven("sft", train={"sharding": None})})
     assert json.loads(Path("held-1.json").read_text()) == pytest.approx([0.5, 1], abs=0.01)
     assert_same_image(
@@ -70,6 +73,9 @@ def test_two_processes_sharded_or_not_equal_one(uneven, built):
     assert {path.name for path in Path("whole/export").rglob("*")} == {
         path.name for path in Path("whole-alone/export").rglob("*")
     }
+    # It was saved in the middle of a rollout, with Adam's state.
+    resumed = (train(raw, output_dir=run, resume=True, train={"max_steps": 4}) for run in ("whole", "whole-alone"))
+    assert_same(*map(weights, resumed), 1e-5)
 
 
 @pytest.mark.slow

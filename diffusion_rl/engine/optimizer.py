@@ -46,16 +46,17 @@ class Optimizer:
         self._clear_gradients()
         return bool(norm.isfinite())
 
+    def _own_gradients(self) -> list[Tensor]:
+        return [own_part(gradient) for gradient in gradients(self.parameters)]
+
     def _clear_gradients(self) -> None:
-        torch._foreach_zero_([own_part(gradient) for gradient in gradients(self.parameters)])
+        torch._foreach_zero_(self._own_gradients())
 
     def step(self, lr: float, loss_is_finite: bool) -> Step:
         """Apply the accumulated gradient, unless it or the loss is not finite."""
         self.parallel.sum_gradients(self.parameters)
         if self.scaler.is_enabled():
-            self.scaler.scale(torch.zeros((), device=self.parallel.device))  # starts it if there was no micro-batch
-            with self.parallel.updating():
-                self.scaler.unscale_(self.inner)
+            torch._foreach_mul_(self._own_gradients(), 1 / self.scaler.get_scale())
         norm = self.parallel.total_norm(gradients(self.parameters))
         step = Step(float(norm), was_applied=loss_is_finite and math.isfinite(norm))
         if step.was_applied:
@@ -66,9 +67,17 @@ class Optimizer:
                     nn.utils.clip_grads_with_norm_(self.parameters, self.max_norm, norm)
                 self.inner.step()
             self.updates_applied += 1
-        self.scaler.update()
+        if self.scaler.is_enabled():
+            self._adapt_scale(norm)
         self._clear_gradients()
         return step
+
+    def _adapt_scale(self, norm: Tensor) -> None:
+        """The scaler looks for an overflow in the norm alone, which is the same in every process, sharded or not."""
+        witness = nn.Parameter(torch.zeros_like(norm))
+        witness.grad = self.scaler.scale(norm)
+        self.scaler.unscale_(torch.optim.SGD([witness]))
+        self.scaler.update()
 
     @property
     def is_finding_scale(self) -> bool:

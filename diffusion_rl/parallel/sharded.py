@@ -75,24 +75,34 @@ class Sharded(Parallel):
         return torch.linalg.vector_norm(of_one_copy, order).to(self.device)
 
     def save(self, tensors: Mapping[str, Tensor], path: Path) -> None:
-        """Each process writes its own shards, and the first one joins the files on the disk, a tensor at a time."""
-        own = {name: x.detach().contiguous() for name, x in tensors.items() if is_sharded(x) or self.processes.is_main}
-        if not any(map(is_sharded, own.values())):
-            if self.processes.is_main:
-                save_tensors(own, path)
-            return
+        """torch's writer loses scalars and refuses integers, so it gets only the sharded tensors."""
+        sharded = {name: tensor for name, tensor in tensors.items() if is_sharded(tensor)}
+        whole = {name: tensor for name, tensor in tensors.items() if name not in sharded}
         parts = path.with_suffix(".parts")
-        writer = dcp.HuggingFaceStorageWriter(str(parts), save_distributed=True, enable_consolidation=True)
+        if sharded:
+            self._write_shards(sharded, parts)
+        if not self.processes.is_main:
+            return
+        if not sharded:
+            save_tensors(whole, path)
+            return
+        (joined,) = parts.glob("*.safetensors")
+        if whole:
+            shutil.rmtree(parts / "sharded")
+            save_tensors(load_file(joined) | whole, path)  # the joined file is mapped, and not read into memory
+        else:
+            joined.rename(path)
+        shutil.rmtree(parts)
+
+    def _write_shards(self, tensors: Mapping[str, Tensor], folder: Path) -> None:
+        """Each process writes its own shards, and the first one joins the files on the disk, a tensor at a time."""
+        writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True, enable_consolidation=True)
         self.processes.wait()
         try:
-            dcp.save(own, storage_writer=writer)
+            dcp.save({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, storage_writer=writer)
         except dcp.CheckpointException as failure:  # which every process gets
             error, _ = next(iter(failure.failures.values()))
-            raise RunError(f"cannot write {path.name}: {error}") from None
-        if self.processes.is_main:
-            (joined,) = parts.glob("*.safetensors")
-            joined.rename(path)
-            shutil.rmtree(parts)
+            raise RunError(f"cannot write {folder.stem}.safetensors: {error}") from None
 
     def whole_weights(self, weights: Mapping[str, Tensor], spare_file: Path) -> dict[str, Tensor]:
         """They are mapped from a file, so they need not fit in memory."""
