@@ -142,7 +142,7 @@ def _stand_in(entry, small):
     if entry["type"] not in SHAPES["rewards"]:
         return entry
     options = {"tower": "small tower", "gib": 0} if small else SHAPES["rewards"][entry["type"]]
-    return {"type": "benchmarks.full_size:StandIn", "options": options}
+    return {"type": "benchmarks.full_size:StandIn", "options": options, "offload": entry["offload"]}
 
 
 def _pictures(folder):

@@ -19,12 +19,13 @@ import diffusers
 import torch
 
 from benchmarks import full_size
+from diffusion_rl.parallel.precision import has_bf16
 from diffusion_rl.run.trial import trial
 
 HEADER = """\
 | Starter | Compiled | Precision | Peak, GiB | Images and steps | Seconds an update | First `clip_fraction` |
 |---|---|---|---|---|---|---|"""
-SECONDS_FOR_TESTS = 180
+GIB_FOR_EVERY_STARTER = 30
 
 
 class Case(NamedTuple):
@@ -49,12 +50,12 @@ def out_of_time(*_):
     raise OutOfTime
 
 
-def cuda_tests():
+def cuda_tests(seconds):
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-n", "4", "--tb=line", "--no-header"]
     try:
-        result = subprocess.run(command, capture_output=True, text=True, timeout=SECONDS_FOR_TESTS)
-    except subprocess.TimeoutExpired:
-        return False, f"The tests did not end in {SECONDS_FOR_TESTS} s; run `pytest -m gpu`."
+        result = subprocess.run(command, capture_output=True, text=True, timeout=seconds)
+    except subprocess.TimeoutExpired as late:
+        return False, f"The tests did not end in {seconds:.0f} s:\n```\n{(late.stdout or b'').decode()}\n```"
     return result.returncode == 0, f"```\n{result.stdout[-6000:]}```"
 
 
@@ -71,6 +72,10 @@ def measure(case, small):
     return [result.precision, f"{result.peak_bytes / 2**30:.1f}", work, f"{result.seconds_an_update:.3g}", clipped]
 
 
+def is_a_small_card():
+    return torch.cuda.is_available() and torch.cuda.mem_get_info()[1] < GIB_FOR_EVERY_STARTER * 2**30
+
+
 def rows(cases, small):
     """Each case's line of the table, and whether it went as it should."""
     for case in cases:
@@ -78,7 +83,7 @@ def rows(cases, small):
             cells, is_fine = measure(case, small), True
         except Exception as error:
             message = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}".replace("|", "/")
-            cells, is_fine = [case.precision, message], "out of memory" in message  # which a small card must be
+            cells, is_fine = [case.precision, message], "out of memory" in message and is_a_small_card()
         yield f"| `{case.starter}` | {'yes' if case.compile else 'no'} | {' | '.join(cells)} |", is_fine
         gc.collect()
         if torch.cuda.is_available():
@@ -105,8 +110,13 @@ def main(arguments=None):
         parser.error("torch finds no GPU; see docs/memory.md, or try --small")
     deadline = time.monotonic() + 60 * args.minutes
     cases = [Case(name) for name in args.starters] or (SMALL_CASES if args.small else CASES)
-    passed, tests = (True, "The CUDA tests were left out.") if args.small or args.starters else cuda_tests()
+    if not (args.small or has_bf16(torch.device("cuda"))):
+        cases = [case for case in cases if case.precision != "bf16"]
+    passed, tests = (
+        (True, "The CUDA tests were left out.") if args.small or args.starters else cuda_tests(30 * args.minutes)
+    )
 
+    reached = 0
     args.output.parent.mkdir(parents=True, exist_ok=True)
     with args.output.open("w", buffering=1) as table:
         print(machine(), tests, HEADER, sep="\n\n", file=table)
@@ -117,13 +127,14 @@ def main(arguments=None):
                 print(line, file=table)
                 print(line)
                 passed = passed and is_fine
-                cases = cases[1:]
+                reached += 1
         except OutOfTime:
-            print(f"\nNot reached in time (see --minutes): {', '.join(case.starter for case in cases)}", file=table)
+            left = ", ".join(case.starter for case in cases[reached:])
+            print(f"\nNot reached in time (see --minutes): {left}", file=table)
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
     print(f"wrote {args.output}")
-    return 0 if passed else 1
+    return 0 if passed and reached else 1
 
 
 if __name__ == "__main__":

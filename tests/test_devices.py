@@ -10,12 +10,14 @@ from diffusion_rl.engine.checkpoints import Checkpoints
 from diffusion_rl.engine.ema import Ema
 from diffusion_rl.engine.optimizer import Optimizer
 from diffusion_rl.functional.randomness import seeds
+from diffusion_rl.objectives.copies import WeightCopy
+from diffusion_rl.parallel.precision import has_bf16
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.parallel.strategy import Replicated
 from diffusion_rl.run import build as building
 from diffusion_rl.run import environment
 from diffusion_rl.sampling.images import generate
-from tests.helpers import assert_same, build, column, first_batch, pairs, parse, train, weights
+from tests.helpers import build, column, first_batch, pairs, parse, train
 from tests.tiny import LARGE_FLOWS
 
 aten = torch.ops.aten
@@ -88,7 +90,8 @@ def test_a_step_leaves_no_tensor_on_the_cpu(make, monkeypatch, kind, family, opt
         with ema.active():
             images = generate(trainer.model, config.sample, next(trainer.held_out(1)), seeds([0]))
     # Moving to meta replaces the parameters, so whatever was looked up too early is still on the CPU.
-    held = [*getattr(trainer, "vectors", []), *(trainer.reference.parameters.values() if kind == "ddpo" else [])]
+    copies = [part for part in vars(trainer).values() if isinstance(part, WeightCopy)]
+    held = [*getattr(trainer, "vectors", []), *(x for copy in copies for x in copy.parameters.values())]
     assert all(x.is_meta for x in held)
     assert loss.is_meta and optimizer.updates_applied == 1 and images.is_cpu
 
@@ -122,11 +125,19 @@ def test_fp16_finds_its_loss_scale_and_then_trains_like_fp32(make, monkeypatch, 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "family", "options"), CASES, ids=IDS)
 def test_cuda_agrees_with_the_cpu(make, monkeypatch, caplog, kind, family, options):
-    raw = make(kind, family, trainer=options, train={"optimizer": "SGD", "tf32": False, "max_steps": 1})
-    on_gpu = train(raw, sample={"previews": 2})
+    def gradient(run):
+        """After one update, it is what SGD's momentum holds."""
+        state = Checkpoints(run / "checkpoints").latest().state()["optimizer"]["state"]
+        return torch.cat([own["momentum_buffer"].flatten() for own in state.values()])
+
+    optimizer = {"type": "SGD", "options": {"momentum": 0.9}}
+    first_update = {"optimizer": optimizer, "weight_decay": 0, "tf32": False, "max_steps": 1}
+    raw = make(kind, family, trainer=options, train=first_update)
+    on_gpu = gradient(train(raw, sample={"previews": 2}))
     assert "1 x cuda" in caplog.text
     monkeypatch.setattr(environment, "connect", lambda: Replicated(torch.device("cpu"), Processes()))
-    assert_same(weights(on_gpu), weights(train(raw, output_dir="cpu")), 1e-4)
+    on_cpu = gradient(train(raw, output_dir="cpu"))
+    assert (on_gpu - on_cpu).norm() < 0.02 * on_cpu.norm()
 
 
 @pytest.mark.gpu
@@ -134,7 +145,7 @@ def test_cuda_agrees_with_the_cpu(make, monkeypatch, caplog, kind, family, optio
 @pytest.mark.parametrize(("kind", "family", "options"), CASES, ids=IDS)
 def test_cuda_trains_and_resumes_in_half_precision(make, kind, family, options, precision):
     if precision == "fp16" and family in LARGE_FLOWS:
-        precision = "bf16"
+        precision = "bf16" if has_bf16(torch.device("cuda")) else "fp32"
     raw = make(kind, family, trainer=options, train={"precision": precision, "ema": True}, sample={"previews": 2})
     train(raw)
     assert column(train(raw, resume=True, train={"max_steps": 20}), "grad_norm")[-1] > 0

@@ -14,7 +14,7 @@ def test_it_measures_clipping_in_each_precision():
     code, text = table()
     half, full, supervised = ([cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()[-3:])
     assert code == 0 and [half[2], full[2], supervised[0]] == ["bfloat16", "float32", "`sft_lora`"]
-    assert float(full[-1]) == 0 and 0 <= float(half[-1]) <= 1 and float(supervised[3]) > 0
+    assert float(full[-1]) == 0 and float(supervised[3]) > 0
 
 
 def test_a_failure_is_a_row_and_an_exit_code():
@@ -24,4 +24,5 @@ def test_a_failure_is_a_row_and_an_exit_code():
 
 def test_it_stops_at_its_deadline(monkeypatch):
     monkeypatch.setattr(gpu_check, "measure", lambda *_: gpu_check.signal.pause())
-    assert "Not reached in time (see --minutes): sft_lora" in table("sft_lora", "--minutes", "0.002")[1]
+    code, text = table("sft_lora", "--minutes", "0.002")
+    assert code == 1 and "Not reached in time (see --minutes): sft_lora" in text

@@ -5,6 +5,7 @@ import re
 import sys
 from pathlib import Path
 
+import accelerate
 import diffusers
 import pytest
 import torch
@@ -18,6 +19,7 @@ from diffusion_rl.io import progress
 from diffusion_rl.models import codecs
 from diffusion_rl.models.loading import load_model
 from diffusion_rl.models.model import DiffusionModel
+from diffusion_rl.models.quantization import EightBitLinear
 from diffusion_rl.parallel import launch, precision
 from diffusion_rl.run.environment import launched
 from diffusion_rl.run.trial import trial
@@ -50,19 +52,38 @@ def narrow_layers(raw):
     return [name for name, x in layers if isinstance(x, torch.nn.Linear) and x.weight.element_size() == 1]
 
 
-@pytest.mark.parametrize(("family", "checkpointing"), [("sd", False), ("flux", True)])
-def test_a_lora_over_fp8_has_the_gradients_of_one_over_the_rounded_weights(make, family, checkpointing):
+@pytest.mark.parametrize(("family", "kind", "checkpointing"), [("sd", "int8", True), ("flux", "fp8", False)])
+def test_a_lora_over_8_bits_has_the_gradients_of_one_over_the_rounded_weights(make, family, kind, checkpointing):
     raw = make("sft", family, unet={"gradient_checkpointing": checkpointing})
-    quantized = raw | {"model": raw["model"] | {"quantize": "fp8"}}
+    quantized = raw | {"model": raw["model"] | {"quantize": kind}}
     names = narrow_layers(quantized)
 
     def rounded(network):
-        for name in names:
-            network.get_submodule(name).to(torch.float8_e4m3fn).float()
+        for matrix in (network.get_submodule(name).weight for name in names):
+            step = matrix.abs().amax(1, keepdim=True) / {"int8": 127, "fp8": 448}[kind]
+            steps = (matrix / step).round() if kind == "int8" else (matrix / step).to(torch.float8_e4m3fn)
+            matrix.copy_(steps.float() * step)
 
     assert any(".base_layer" in name for name in names) and not any("lora_" in name for name in names)
     assert_close(gradients(quantized), gradients(raw, rounded))
     assert not torch.allclose(gradients(quantized), gradients(raw))
+
+
+@pytest.mark.parametrize("kind", ["fp8", "int8"])
+@pytest.mark.parametrize(("dtype", "largest"), [(torch.bfloat16, 1e6), (torch.float16, 1e3)])
+def test_8_bit_layers_bear_outliers_and_empty_rows(kind, dtype, largest):
+    layer, x = torch.nn.Linear(64, 8, bias=False).requires_grad_(False), torch.ones(1, 64)
+    layer.weight[0], x[0, 0] = 0, largest
+    layer.weight[1:, 0] = 0.1
+    assert_close(EightBitLinear(layer, kind, dtype)(x.to(dtype)).float(), layer(x), rtol=0.08, atol=0)
+
+
+@pytest.mark.parametrize("family", ["flux", "z_image", "qwen_image"])
+def test_an_offloaded_text_encoder_gives_the_same_states(make, family):
+    (encoder,) = load_model(parse(make("sft", family))).conditioner.language.values()
+    expected = encoder.encode(["a cat", "a small dog"])
+    accelerate.cpu_offload(encoder.network, torch.device("cpu"))
+    assert_close(encoder.encode(["a cat", "a small dog"]), expected)
 
 
 @pytest.mark.parametrize("kind", ["fp8", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("int8", "nf4"))])
@@ -77,8 +98,9 @@ def test_a_quantised_run_follows_the_plain_one_and_resumes_exactly(make, kind):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["fp8", "int8", "nf4"])
 def test_a_quantised_base_trains_on_cuda(make, kind):
-    run = train(make("ddpo", "qwen_image", model={"quantize": kind}, train={"precision": "auto"}))
-    assert all(column(run, "grad_norm"))
+    raw = make("sft", "qwen_image", unet={"gradient_checkpointing": True}, train={"precision": "auto"})
+    plain, quantized = train(raw), train(raw, output_dir="quantized", model={"quantize": kind})
+    assert column(quantized, "grad_norm") == pytest.approx(column(plain, "grad_norm"), rel=0.3)
 
 
 def test_quantising_needs_frozen_weights_and_names_a_missing_package(make, monkeypatch):
@@ -115,6 +137,16 @@ def test_the_vae_takes_a_few_images_at_a_time(make, monkeypatch):
         part.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0])))
     assert_close(model.decode(model.encode(images).mean), whole)
     assert batches == [2, 2, 1] * 2
+
+
+def test_a_vae_with_no_checkpointing_of_its_own_is_recomputed_whole(make):
+    model, passes = load_model(parse(make("sft", "qwen_image"))), []
+    x0 = torch.randn(1, *model.latent_shape, requires_grad=True)
+    expected = torch.autograd.grad(model.decode(x0).sum(), x0)
+    model.codec.enable_gradient_checkpointing()
+    model.codec.network.decoder.register_forward_pre_hook(lambda *_: passes.append(1))
+    assert_close(torch.autograd.grad(model.decode(x0).sum(), x0), expected)
+    assert len(passes) == 2
 
 
 def test_tiles_are_the_stock_vaes(make, built):

@@ -39,7 +39,7 @@ class ModelConfig(Section):
     loras: list[FrozenLora] = key([], "LoRAs to apply, frozen, under what is trained.")
     embeddings: list[Location] = key([], "Textual-inversion files whose placeholders prompts may use.")
     quantize: Literal["fp8", "int8", "nf4"] | None = key(
-        None, "Store the denoiser's frozen matrices in 8 or 4 bits. `int8` and `nf4` need bitsandbytes."
+        None, "Store the denoiser's frozen matrices in 8 or 4 bits. `nf4` needs bitsandbytes."
     )
     offload_text_encoder: bool = key(
         True, "Keep T5 or Qwen in CPU memory, and lend it the GPU only while it encodes new prompts.", resumable=True

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -41,8 +40,10 @@ class Loop:
         """Train to the end, and let the hooks finish. A signal or a failure saves the last finished update."""
         for hook in self.hooks:
             hook.start(self.state.progress)
-        with suppress(Exception):  # a plug-in may have no state before its first update
+        try:
             self.state.mark_finished()
+        except Exception as error:  # a plug-in may have no state yet
+            log.info("the trainer has no state to save until its first update has ended (%r)", error)
         with self.recorder.tracking(self.state.progress, self.timetable.total):
             with handling_signals(), saving_on_failure(self.state, self.recorder, self.processes):
                 self._train()

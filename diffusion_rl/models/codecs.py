@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
 from diffusers import AutoencoderKL
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.gaussian import Gaussian
@@ -38,9 +40,7 @@ class Codec(ABC):
         """Store and run its networks in `dtype`, where they can bear it."""
 
     def enable_gradient_checkpointing(self) -> None:
-        for network in self.networks().values():
-            if network._supports_gradient_checkpointing:
-                network.enable_gradient_checkpointing()
+        """Recompute the decoder's activations in the backward pass."""
 
     def fingerprint(self) -> str:
         """A hash of what decides the result of `encode`."""
@@ -75,6 +75,7 @@ class Vae(Codec):
         self.scale = scale.view(-1, 1, 1)
         self.shift = shift.view(-1, 1, 1)
         self.needs_fp32 = False
+        self.recomputes_slices = False
         self.dtype = torch.float32
 
     @staticmethod
@@ -110,12 +111,21 @@ class Vae(Codec):
 
     def decode(self, x0: Tensor) -> Tensor:
         latents = x0 / self.scale.to(x0) + self.shift.to(x0)
+        decode = (
+            partial(checkpoint, self.raw_pixels, use_reentrant=False) if self.recomputes_slices else self.raw_pixels
+        )
         with autocast(x0.device, self.dtype):
-            pixels = torch.cat([self.raw_pixels(part) for part in _slices(latents, self.downscale)])
+            pixels = torch.cat([decode(part) for part in _slices(latents, self.downscale)])
         return _to_images(pixels)
 
     def networks(self) -> dict[str, Any]:
         return {"vae": self.network}
+
+    def enable_gradient_checkpointing(self) -> None:
+        if self.network._supports_gradient_checkpointing:
+            self.network.enable_gradient_checkpointing()
+        else:
+            self.recomputes_slices = True
 
     def set_precision(self, dtype: torch.dtype) -> None:
         overflows = self.needs_fp32 or dtype == torch.float16

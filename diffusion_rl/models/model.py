@@ -112,6 +112,10 @@ class DiffusionModel:
         return self.cascade[0].conditioner.supports_guidance
 
     @property
+    def has_classifier_free_guidance(self) -> bool:
+        return self.conditioner.supports_guidance and self.family.guidance.kind == "classifier-free"
+
+    @property
     def embedding_dim(self) -> int | None:
         return self.cascade[0].conditioner.embedding_dim
 
@@ -172,8 +176,16 @@ class DiffusionModel:
         for encoder in self.conditioner.language.values():
             encoder.prefetch(prompts)
 
-    def condition(self, inputs: Inputs, augmentation: Augmentation | None = None, cache: bool = False) -> Condition:
-        """Encode `inputs`. `cache` keeps each prompt's encoding, which is right only while no text encoder trains."""
+    def condition(
+        self, inputs: Inputs, augmentation: Augmentation | None = None, cache: bool = False, guidance_scale: float = 1.0
+    ) -> Condition:
+        """Encode `inputs`. `cache` keeps each prompt's encoding, which is right only while no text encoder trains.
+
+        Only a model with embedded guidance reads `guidance_scale`. Real pictures are trained on at 1.
+        """
         sized = replace(inputs, size=inputs.size or self.default_size)
         with autocast(self.device, self.dtype):
-            return self.conditioner(sized.to(self.device), augmentation, cache)
+            condition = self.conditioner(sized.to(self.device), augmentation, cache)
+        if self.family.guidance.kind == "embedded":
+            return condition | {"guidance": torch.full((len(inputs),), guidance_scale, device=self.device)}
+        return condition

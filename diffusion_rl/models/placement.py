@@ -35,6 +35,8 @@ def _place_denoiser(denoiser: Denoiser, config: Sections, parallel: Parallel, dt
     blocks = denoiser.blocks
     if config.model.quantize and not any(map(frozen_linear_layers, blocks)):
         raise InputError("model.quantize stores frozen weights, and here all of them train; add unet.lora")
+    if config.train.compile:  # blocks of one class share a limit on their compiled forms, past which they run plainly
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
     for block in blocks:
         store_frozen_layers(block, dtype)
         if config.model.quantize:

@@ -3,10 +3,38 @@
 from typing import Any
 
 import torch
-from diffusers.hooks.layerwise_casting import apply_layerwise_casting_hook
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from diffusion_rl import plugins
+
+_STORAGE = {"fp8": (torch.float8_e4m3fn, 448), "int8": (torch.int8, 127)}
+"""Each dtype with its largest value."""
+
+
+class EightBitLinear(nn.Linear):
+    """Each row of the matrix has its own scale, and the matrix is widened to `dtype` for each product.
+
+    diffusers' fp8 hook has no scales and breaks compiled graphs. bitsandbytes' int8 layer rounds the activations too,
+    by way of fp16, in which the large flow models overflow.
+    """
+
+    scale: Tensor
+
+    def __init__(self, layer: nn.Linear, kind: str, dtype: torch.dtype) -> None:
+        super().__init__(layer.in_features, layer.out_features, bias=False, device="meta")
+        storage, largest = _STORAGE[kind]
+        matrix = layer.weight.float()
+        scale = (matrix.abs().amax(1, keepdim=True) / largest).clamp(min=torch.finfo(dtype).tiny).to(dtype)
+        scaled = (matrix / scale).clamp(-largest, largest)
+        if not storage.is_floating_point:
+            scaled = scaled.round()
+        self.weight = nn.Parameter(scaled.to(storage), requires_grad=False)
+        self.bias = layer.bias
+        self.register_buffer("scale", scale, persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight.to(self.scale.dtype) * self.scale, self.bias)
 
 
 def frozen_linear_layers(block: nn.Module) -> dict[str, nn.Linear]:
@@ -15,23 +43,20 @@ def frozen_linear_layers(block: nn.Module) -> dict[str, nn.Linear]:
 
 
 def quantize(block: nn.Module, kind: str, dtype: torch.dtype) -> None:
-    """bitsandbytes rounds its layers when they are moved to their device."""
     for name, layer in frozen_linear_layers(block).items():
-        if kind == "fp8":
-            apply_layerwise_casting_hook(layer, torch.float8_e4m3fn, dtype, non_blocking=False)
-        else:
-            block.set_submodule(name, _bitsandbytes_layer(layer, kind, dtype))
+        block.set_submodule(
+            name, _four_bit_layer(layer, dtype) if kind == "nf4" else EightBitLinear(layer, kind, dtype)
+        )
 
 
-def _bitsandbytes_layer(layer: nn.Linear, kind: str, dtype: torch.dtype) -> nn.Module:
-    """It is left in training mode. In the other, a CPU repacks 4-bit weights into a form that has no backward pass."""
+def _four_bit_layer(layer: nn.Linear, dtype: torch.dtype) -> nn.Module:
+    """bitsandbytes rounds it when it is moved to its device.
+
+    It is left in training mode. In the other, a CPU repacks its weights into a form that has no backward pass.
+    """
     layers: Any = plugins.find("bitsandbytes:nn")
     shape = (layer.in_features, layer.out_features, layer.bias is not None)
-    if kind == "int8":
-        quantized = layers.Linear8bitLt(*shape, has_fp16_weights=False, device="meta")
-        quantized.weight = layers.Int8Params(layer.weight.data, requires_grad=False)
-    else:
-        quantized = layers.Linear4bit(*shape, compute_dtype=dtype, quant_type="nf4", device="meta")
-        quantized.weight = layers.Params4bit(layer.weight.data, quant_type="nf4", module=quantized)
+    quantized = layers.Linear4bit(*shape, compute_dtype=dtype, quant_type="nf4", device="meta")
+    quantized.weight = layers.Params4bit(layer.weight.data, quant_type="nf4", module=quantized)
     quantized.bias = layer.bias
     return quantized

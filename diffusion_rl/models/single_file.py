@@ -52,8 +52,9 @@ class SingleFile(Source):
         if name == "vae":
             return any(key.startswith(_VAE_KEYS) for key in keys)
         if name.startswith("text_encoder"):
-            starts = {"CLIP": _CLIP_KEYS, "T5En": _T5_KEYS}.get(kind.__name__[:4], ())
-            return any(key.startswith(starts) for key in keys)
+            if kind.__name__.startswith("CLIP"):
+                return any(key.startswith(_CLIP_KEYS) for key in keys)
+            return kind.__name__.startswith("T5") and any(key.startswith(_T5_KEYS) for key in keys)
         return True
 
     def load(self, kind: Any, subfolder: str, **options: Any) -> Any:

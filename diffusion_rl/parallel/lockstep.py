@@ -72,13 +72,17 @@ class Lockstep:
         """Take part in the others' passes until all agree on this process's wish."""
         with uninterrupted():
             self.is_in_a_pass = True
-            while (chosen := Wish(*max(wire.all_gather_numbers(list(own), self.device)))) != own:
+            while (chosen := self._highest_wish(own)) != own:
                 if chosen.action == Action.BACKWARD:
                     self._backward(0.0)
                 else:
                     self._forward(chosen, self._networks[chosen.network].made_up())
             yield
             self.is_in_a_pass = False
+
+    def _highest_wish(self, own: Wish) -> Wish:
+        wishes = wire.all_gather_numbers(list(own), self.device)
+        return Wish(*max(wishes))
 
     def _forward(self, wish: Wish, inputs: PassInputs) -> Tensor:
         x, t, condition = inputs

@@ -35,7 +35,8 @@ def choose_dtype(
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+    """Its cache would keep a copy of every trained weight until the pass ends, even of sharded ones."""
+    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype, cache_enabled=False)
 
 
 def at_least_fp32(tensor: Tensor) -> Tensor:

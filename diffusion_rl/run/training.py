@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic_core import PydanticSerializationError
 
 from diffusion_rl import plugins, redaction
@@ -125,6 +126,9 @@ def _constant(delta: Weights) -> DeltaSource:
 def _free_networks() -> None:
     """Networks hold reference cycles, so without this two stages' models could be on the device at once."""
     gc.collect()
+    if torch.cuda.is_initialized():  # so that a trial's peak is that of one stage
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from diffusion_rl.run.plugin_folders import training_plugin_folders
 from diffusion_rl.run.stage import StageRun
 from diffusion_rl.run.training import check_may_start, run_stages
 
-_LEAST_UPDATES = 3
+_LEAST_TIMED_UPDATES = 2
 _LOOKS: tuple[Event, ...] = ("preview", "evaluate", "watch")
 
 
@@ -41,6 +41,8 @@ class Trial:
     seconds_a_look: float
     looks: int
     first_clip_fraction: float | None
+    has_updated: bool
+    """In fp16, updates are skipped until the loss scale has been found."""
 
     def __str__(self) -> str:
         training = self.updates * self.seconds_an_update
@@ -51,6 +53,10 @@ class Trial:
             "the whole run": f"{_duration(training)} for {self.updates} updates",
             "looking at it": f"up to {_duration(looking)} more, for {self.looks} rounds of previews and evaluation",
         }
+        if self.first_clip_fraction is not None:
+            rows["clipped"] = f"{self.first_clip_fraction:.0%} of the first update's terms"
+        if not self.has_updated:
+            rows["note"] = "every update was skipped, so the peak leaves out the optimiser's state"
         lines = [f"{name + ':':<15}{value}" for name, value in rows.items()]
         return "\n".join([f"stage {self.name}", *lines] if self.name else lines)
 
@@ -79,7 +85,8 @@ def _measure(run: StageRun, whole_run: RunFolder) -> Trial | None:
     looks = 1 + sum(_is_looked_at(run, step) for step in range(first + 1, timetable.total + 1))
     # Only the first update of a rollout pays for it, so whole rollouts are timed.
     period = round(run.prepared.trainer.updates_per_epoch()) if run.config.trainer_settings.rolls_out else 1
-    timetable.stop_at(min(timetable.total, first + (period if period > 1 else _LEAST_UPDATES)))
+    warm_up = period if period == 1 or run.config.train.compile else 0
+    timetable.stop_at(min(timetable.total, first + warm_up + max(period, _LEAST_TIMED_UPDATES)))
     timetable.intervals.clear()  # which leaves a look at the start and one at the end
 
     started = time.perf_counter()
@@ -92,7 +99,7 @@ def _measure(run: StageRun, whole_run: RunFolder) -> Trial | None:
 
     before = run.checkpoint.index["state"]["progress"]["seconds"] if run.checkpoint else 0.0
     seconds = torch.tensor([before, *(row["seconds"] for row in rows)]).diff().tolist()
-    steady = seconds if period > 1 else seconds[1:] or seconds  # the first update also warms up
+    steady = seconds[warm_up:] or seconds
     return Trial(
         name=run.config.name,
         device=model.device.type,
@@ -103,6 +110,7 @@ def _measure(run: StageRun, whole_run: RunFolder) -> Trial | None:
         seconds_a_look=(elapsed - sum(seconds)) / 2,
         looks=looks,
         first_clip_fraction=rows[0].get("clip_fraction"),
+        has_updated=run.state.optimizer.updates_applied > 0,
     )
 
 
@@ -114,7 +122,6 @@ def _peak_bytes(device: torch.device, processes: Processes) -> int:
     """On a GPU, it is what torch's allocator took since the last stage. The driver needs some hundred MiB more."""
     if device.type == "cuda":
         own = torch.cuda.max_memory_reserved(device)
-        torch.cuda.reset_peak_memory_stats(device)
     elif sys.platform == "win32":
         import psutil
 

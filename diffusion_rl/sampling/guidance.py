@@ -39,8 +39,7 @@ class GuidedModel:
 def guide(model: DiffusionModel, settings: SampleConfig, inputs: Inputs, cache: bool = False) -> GuidedModel:
     """Encode `inputs`, and their unconditional twins if classifier-free guidance applies."""
     guided = conditioned(model, settings, inputs, cache)
-    is_classifier_free = model.conditioner.supports_guidance and model.family.guidance.kind == "classifier-free"
-    if not is_classifier_free or guided.scale == 1:
+    if not model.has_classifier_free_guidance or guided.scale == 1:
         return guided
     unconditional = inputs.dropped([True] * len(inputs), settings.negative_prompt)
     return replace(guided, negative=model.condition(unconditional, cache=cache))
@@ -49,7 +48,5 @@ def guide(model: DiffusionModel, settings: SampleConfig, inputs: Inputs, cache: 
 def conditioned(model: DiffusionModel, settings: SampleConfig, inputs: Inputs, cache: bool = True) -> GuidedModel:
     """The conditional prediction alone. A model with embedded guidance is still told the scale."""
     scale = model.family.guidance.scale(settings)
-    positive = model.condition(inputs, cache=cache)
-    if model.family.guidance.kind == "embedded":
-        positive["guidance"] = torch.full((len(inputs),), scale, device=model.device)
+    positive = model.condition(inputs, cache=cache, guidance_scale=scale)
     return GuidedModel(model, positive, None, scale, torch.arange(len(inputs)))

@@ -1,6 +1,5 @@
 """FLUX.1: T5's tokens and CLIP's pooled vector, with the guidance scale as one more input."""
 
-import torch
 import torch.nn.functional as F
 from diffusers import FluxTransformer2DModel
 from torch import Tensor
@@ -23,9 +22,6 @@ _T5_TOKENS = 512
 
 class FluxTransformer(PatchTransformer):
     def __call__(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
-        guidance = None
-        if self.network.config.guidance_embeds:
-            guidance = condition.get("guidance", torch.ones_like(t))  # real pictures are trained on with none
         output = self.network(
             self.tokens(x),
             condition["text"],
@@ -33,7 +29,7 @@ class FluxTransformer(PatchTransformer):
             t / TIMESTEPS,
             img_ids=F.pad(self.rows_and_columns(x), (1, 0)),
             txt_ids=x.new_zeros(condition["text"].shape[1], 3),
-            guidance=guidance,
+            guidance=condition["guidance"] if self.network.config.guidance_embeds else None,
         )
         return self.from_tokens(output.sample, x)
 
