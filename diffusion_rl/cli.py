@@ -8,11 +8,12 @@ import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, get_args
 
 from diffusion_rl.config.evaluate import Metric
-from diffusion_rl.config.loading import load_config
+from diffusion_rl.config.loading import load_config, starter_file, starter_names
 from diffusion_rl.config.parsing import apply_override, parse_json
 from diffusion_rl.config.plan import describe_plan
 from diffusion_rl.errors import InputError, RunError
@@ -163,6 +164,10 @@ def _validate(args: argparse.Namespace) -> None:
         raise InputError("\nerror: ".join(problems))
 
 
+def _starter(args: argparse.Namespace) -> None:
+    print(starter_file(args.name).read_text("utf-8").rstrip() if args.name else "\n".join(starter_names()))
+
+
 def _schema(_: argparse.Namespace) -> None:
     from diffusion_rl.config.schema import json_schema
 
@@ -208,6 +213,7 @@ def _share(text: str) -> float:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="diffusion-rl", description="Fine-tune diffusion models.")
+    parser.add_argument("--version", action="version", version=version("diffusion_rl"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(function: Any, text: str) -> Any:
@@ -267,6 +273,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--output", type=_path, metavar="FILE", help="default: the run's report.html, or comparison.html for several")
 
     command(_validate, "Check configs, without opening what they name.")("files", nargs="+", metavar="FILE")
+    command(_starter, "Print a starter config to edit, or list them all.")("name", nargs="?", metavar="NAME")
     command(_schema, "Print the config's JSON Schema.")
     command(_convert, "Print a DALLE2-pytorch decoder config as ours.")("file", type=_path)
     return parser

@@ -28,6 +28,8 @@ def find(reference: str) -> object:
         message = f"cannot import {reference}: {type(error).__name__}: {error}"
         if isinstance(error, ModuleNotFoundError) and error.name in _OPTIONAL_PACKAGES:
             message += f". Install it with: pip install {error.name}"
+        if module.endswith(".py"):
+            message += f". Leave out .py, as in {module.removesuffix('.py')}:{name}"
         raise InputError(message) from error
 
 

@@ -196,3 +196,20 @@ def test_check_prints_the_plan_and_writes_nothing(capsys, monkeypatch):
     assert not list(Path().iterdir())
     assert main(["train", "--config", "ddpo_aesthetic_full", "--check"]) == 2
     assert "less than the 8 processes" in capsys.readouterr().err
+
+
+def test_a_change_that_no_stage_would_take_is_refused():
+    with pytest.raises(InputError, match=r"set stages\.NAME\.train\.lr"):
+        load_config("pipeline_small", ["train.lr=0.1"])
+    assert load_config("pipeline_small", ["train.max_steps=2"]).stages[-1].train.max_steps == 2
+    with pytest.raises(InputError, match="unknown key; the keys here"):
+        load_config("pipeline_small", ["stages.pretrain.trainer.drift_budget=1"])
+
+
+def test_starters_are_listed_printed_and_suggested(capsys):
+    assert main(["starter"]) == 0 and capsys.readouterr().out.split() == sorted(path.stem for path in SHIPPED)
+    assert main(["starter", "rl_small"]) == 0
+    Path("mine.json").write_text(capsys.readouterr().out)
+    assert load_config("mine.json") == load_config("rl_small")
+    with pytest.raises(InputError, match='did you mean "rl_small"'):
+        load_config("rl_smal")

@@ -36,8 +36,11 @@ def test_configs_validate(page):
 
 
 @each_page
-def test_commands_exist_and_parse(page, monkeypatch):
-    monkeypatch.chdir(ROOT)
+def test_commands_exist_and_parse(page, monkeypatch, tmp_path):
+    saved = {text.split()[1]: text for text in blocks(page, "json") if text.startswith("//")}
+    for name, text in saved.items():
+        Path(name).write_text(text)
+    monkeypatch.chdir(tmp_path if saved else ROOT)
     for line in "".join(blocks(page, "sh")).splitlines():
         line = line.partition(" > ")[0].partition(" #")[0].removesuffix(" &")
         if found := re.search(r"(?:\b(train|evaluate)\.py|^diffusion-rl (\w+))(.*)", line):
@@ -55,7 +58,8 @@ def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page
         assert target.exists()
-        assert not anchor or re.search(rf"(?im)^#+ {anchor.replace('-', '[ -]')}$", target.read_text())
+        headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
 
 
 def test_the_list_of_keys_is_current():

@@ -102,3 +102,17 @@ def test_a_plug_in_beside_its_config_is_found_from_anywhere(quick, tmp_path):
         for source in (run, run / "export", run / "checkpoints/step-00000002"):
             assert command("evaluate", "--run", source, "--metrics", "brightness", "--samples", 2) == (0, True)
         assert command("evaluate", "--run", run, "--metrics", "jpeg_compressibility", "--samples", 2) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("score", "message"),
+    [
+        (lambda images, prompts: images.mean((2, 3)), r"shape \[1, 3\] for 1 images"),
+        (lambda images, prompts: images.mean(7), r"line \d+ of test_python\.py"),
+    ],
+)
+def test_a_faulty_reward_is_explained_before_training(make, score, message):
+    raw = make("reward_backprop", "pixel", trainer={"rewards": [diffusion_rl.reward(score, differentiable=True)]})
+    with pytest.raises(diffusion_rl.RunError, match=message):
+        diffusion_rl.train(raw)
+    assert not Path("run/checkpoints").exists()

@@ -74,7 +74,7 @@ def test_loss_aware_sampling_is_importance_weighted(make):
     assert_close(aware.loss(batch)["loss"] * 1000 * probability, plain.loss(batch)["loss"])
 
 
-def test_class_images_are_drawn_once_and_trained_on_with_their_prompt(make):
+def test_class_images_are_drawn_once_and_trained_on_with_their_prompt(make, caplog):
     picture(0).save(write_pictures("class", 0) / "mine.png")
 
     def losses(**changes):
@@ -89,6 +89,7 @@ def test_class_images_are_drawn_once_and_trained_on_with_their_prompt(make):
     for other in (losses(prompt="a bird"), losses(path=str(write_pictures("other", 3, first=5)))):
         assert not torch.allclose(other["prior_loss"], once["prior_loss"])
         assert_close(other["loss"] - other["prior_loss"], once["loss"] - once["prior_loss"])
+    assert caplog.text.count("were drawn for") == caplog.text.count('for "a dog", and not for "a bird"') == 1
 
 
 def test_the_latent_cache_is_keyed_on_content_and_settings(make):

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from diffusion_rl.config.messages import explain
+from diffusion_rl.config.messages import explain, nearest
 from diffusion_rl.config.parsing import apply_override, read_json
-from diffusion_rl.config.root import Config
+from diffusion_rl.config.root import Config, every_stage_sets
 from diffusion_rl.errors import InputError
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -39,11 +39,24 @@ def overridden(config: Config, overrides: Iterable[str]) -> Config:
 
 def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
     """Read and validate a JSON config, or a starter config by its bare name. `overrides` are KEY.PATH=VALUE."""
-    starter = STARTER_CONFIGS / f"{path}.json"
-    is_starter = str(path).isidentifier() and starter.is_file() and not Path(path).is_file()
-    file = starter if is_starter else os.path.expanduser(path)
+    is_a_name = str(path).isidentifier() and not Path(path).is_file()
+    file = starter_file(str(path)) if is_a_name else os.path.expanduser(path)
     raw = read_json(file)
     raw.pop("$schema", None)
     for assignment in overrides:
         apply_override(raw, assignment)
+        key = assignment.partition("=")[0].strip()
+        if every_stage_sets(raw, key):
+            raise InputError(f"--set {key}: has no effect, because every stage has its own; set stages.NAME.{key}")
     return validate(Config, raw, str(path)).located_in(Path(file).absolute().parent)
+
+
+def starter_names() -> list[str]:
+    return sorted(file.stem for file in STARTER_CONFIGS.glob("*.json") if file.stem != "schema")
+
+
+def starter_file(name: str) -> Path:
+    if name not in starter_names():
+        advice = nearest(name, starter_names()) or "; `diffusion-rl starter` lists them"
+        raise InputError(f"{name}: no such file or starter config{advice}")
+    return STARTER_CONFIGS / f"{name}.json"

@@ -144,8 +144,10 @@ def _suggest_key(location: Location, model: type[BaseModel]) -> str:
     suggestion = nearest(name, siblings)
     if suggestion:
         return suggestion
+    # The key may belong to another type of this very section, and then its path is no help.
+    section_name = next((step for step in location if step != "stages" and isinstance(step, str)), "")
     for path in _all_keys(model):
-        if path.endswith(f".{name}"):
+        if path.endswith(f".{name}") and path != f"{section_name}.{name}":
             return f'; did you mean "{path}"?'
     return f"; the keys here are {', '.join(siblings)}"
 

@@ -22,7 +22,7 @@ def describe_plan(stage: Stage, processes: int) -> str:
     micro_batch = min(per_process, train.micro_batch_size)
     rows = {
         "trainer": stage.trainer_settings.type,
-        "model": stage.model.pretrained or "new",
+        "base model": stage.model.pretrained or "new",
         "samples per epoch": samples or "counted when the data is opened",
         "updates per epoch": f"{samples * passes / train.batch_size:g}" if samples else f"samples / {train.batch_size}",
         "batch per process": f"{per_process} of {train.batch_size}, in micro-batches of {micro_batch}",

@@ -1,6 +1,8 @@
 """The whole config, and how stages are merged over it."""
 
 from contextlib import suppress
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any, Self
 
@@ -125,6 +127,14 @@ def _replaces(stage: Any, name: str, section: Any) -> bool:
     if not isinstance(section, dict) or not _has_key(stage, name):
         return False
     return not isinstance(stage[name], dict) or _changes_type(section, stage[name])
+
+
+def every_stage_sets(raw: dict[str, Any], path: str) -> bool:
+    """Whether the top level's value of the dotted key reaches no stage. Sections are merged, so they do."""
+    stages = raw.get("stages")
+    if not (isinstance(stages, list) and stages and all(_has_key(part, path) for part in [raw, *stages])):
+        return False
+    return not isinstance(reduce(getitem, path.split("."), raw), dict)
 
 
 def _has_key(raw: Any, path: str) -> bool:

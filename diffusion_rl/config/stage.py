@@ -19,8 +19,8 @@ from diffusion_rl.config.watch import WatchConfig
 
 _WHOLE_UNET_LR = 1e-5
 UNRANKED = (
-    "exporting the best checkpoint (train.export_best, evaluate.max_drift) needs train.keep_best, "
-    "and data.splits.val or, for a trainer with rewards, the watch or an evaluate section"
+    "exporting the best checkpoint (train.export_best, evaluate.max_drift) needs train.keep_best and a score to rank "
+    "by. That is data.splits.val for a trainer on pictures, and the watch or an evaluate section for one with rewards"
 )
 
 

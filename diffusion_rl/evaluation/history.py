@@ -67,7 +67,7 @@ def _facts(history: History) -> list[str]:
     if measured_drifts:
         step, drift, variety, measure = measured_drifts[-1]
         amount = f"KID {drift:.4g}" if measure == EVALUATION else f"{drift:.2f} (a new seed is 1)"
-        facts.append(f"Drift from the starting model at step {step}: {amount}, with {variety:.0%} of its diversity.")
+        facts.append(f"Drift from the starting model at step {step}: {amount}, with {variety:.0%} of its variety.")
 
     trends = {"validation/loss": "Validation loss"}
     if not drifts(rows, [EVALUATION]):
@@ -119,7 +119,7 @@ def _overall_alarms(history: History) -> list[str]:
     if last.variety < _COLLAPSED_VARIETY:
         alarms.append(
             f"The images are collapsing: at step {last.step} only {last.variety:.0%} of the "
-            "starting model's diversity is left."
+            "starting model's variety is left."
         )
     # A budget is held on seeds of its own, so the watch's may pass it a little.
     limit = history.drift_limit(EVALUATION) if last.measure == EVALUATION else None

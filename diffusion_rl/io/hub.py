@@ -70,6 +70,8 @@ class Repository:
                 if Path(self.name, file).is_file():
                     return FoundFile(file, Path(self.name, file))
             raise InputError(f"{self.name} has no {' or '.join(files)}")
+        if self.name.count("/") > 1:  # which no hub id has
+            raise InputError(f"cannot load {self.name}: there is no such folder, and it is no hub id")
         with loading(f"{' or '.join(files)} of {self.name}", "It is no folder here, so it was taken for a hub id"):
             for file in files[:-1]:
                 with suppress(EntryNotFoundError):

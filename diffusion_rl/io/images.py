@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from PIL import Image, ImageDraw
+from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from diffusion_rl.io.files import atomic
@@ -100,6 +101,10 @@ def labelled(rows: dict[str, Image.Image]) -> Image.Image:
     return sheet
 
 
-def save_png(image: Image.Image, path: Path) -> None:
+def save_png(image: Image.Image, path: Path, **texts: str) -> None:
+    """PIL gives `texts` back in the image's `info`."""
+    notes = PngInfo()
+    for name, text in texts.items():
+        notes.add_text(name, text)
     with atomic(path, durable=False) as partial:
-        image.save(partial, "PNG")
+        image.save(partial, "PNG", pnginfo=notes)

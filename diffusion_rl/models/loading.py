@@ -106,7 +106,8 @@ def _open_source(config: ModelConfig) -> Source:
     if not (folder / INDEX).exists() and any(folder.glob("*.json")):
         raise InputError(
             f"model.pretrained: {config.pretrained} has no {INDEX}, so it is not a diffusers pipeline. "
-            "To start from a run or an exported LoRA, name its base model here and the folder in load.path"
+            "To start from a run of whole weights, name its export folder. For a LoRA, name its base model here and "
+            "the folder in load.path"
         )
     return Source(config.pretrained, config.revision, config.variant, _replacement_vae(config, config.pretrained))
 

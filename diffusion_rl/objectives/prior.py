@@ -1,7 +1,10 @@
 """Class images for prior preservation."""
 
+from contextlib import suppress
 from itertools import count, islice
 from pathlib import Path
+
+from PIL import Image
 
 from diffusion_rl import redaction
 from diffusion_rl.config.data import FolderConfig
@@ -34,10 +37,18 @@ def class_images(prior: PriorConfig, config: Stage, model: DiffusionModel, proce
             images = generate(model, config.training_sample, inputs, seeds(batch, config.seed, "class"))
             for number, image in zip(batch, to_pil(images), strict=True):
                 if number in missing:
-                    save_png(image, Path(prior.path, _file_name(number)))
+                    save_png(image, Path(prior.path, _file_name(number)), prompt=prior.prompt)
     processes.wait()
+    _warn_of_another_prompt(prior)
     folder = FolderConfig(type="folder", path=prior.path, caption=prior.prompt, layout="plain")
     return open_images(folder, model, config.seed + 1, processes, "required")
+
+
+def _warn_of_another_prompt(prior: PriorConfig) -> None:
+    with suppress(OSError), Image.open(Path(prior.path, _file_name(0))) as first:  # the folder may hold the user's own
+        if first.info.get("prompt", prior.prompt) != prior.prompt:
+            message = 'the class images in %s were drawn for "%s", and not for "%s"; name another trainer.prior.path'
+            log.warning(message, prior.path, first.info["prompt"], prior.prompt)
 
 
 def _file_name(number: int) -> str:

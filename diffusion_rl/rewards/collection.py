@@ -1,9 +1,13 @@
 """A list of rewards, checked and scored together."""
 
+import os
+import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
+from traceback import extract_tb
 from typing import Any
 
 import torch
@@ -92,6 +96,7 @@ class Rewards:
                     f"the reward {name} is marked differentiable, but its score has no gradient with respect to "
                     "the images; look for detach(), no_grad(), numpy() or float()"
                 )
+            _checked(name, score, image)
 
     @contextmanager
     def scoring(self, processes: Processes) -> Iterator["Scoring"]:
@@ -186,13 +191,22 @@ def _named_failures(name: str) -> Iterator[None]:
     except (torch.OutOfMemoryError, MemoryError):  # which have their own advice
         raise
     except Exception as error:
-        raise RewardError(f"reward {name} failed: {type(error).__name__}: {error}") from error
+        raise RewardError(f"reward {name} failed: {type(error).__name__}: {error}{_users_line(error)}") from error
+
+
+def _users_line(error: Exception) -> str:
+    """The innermost line of the traceback that is neither in this package nor in an installed one."""
+    not_theirs = (str(Path(__file__).parents[1]) + os.sep, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+    frames = [frame for frame in extract_tb(error.__traceback__) if not frame.filename.startswith(not_theirs)]
+    return f" (line {frames[-1].lineno} of {Path(frames[-1].filename).name})" if frames else ""
 
 
 def _checked(name: str, scores: Tensor, images: Tensor) -> Tensor:
     count = len(images)
     if scores.shape not in ((count,), (count, 1)):
-        raise RewardError(f"reward {name} returned the shape {list(scores.shape)} for {count} images")
+        raise RewardError(
+            f"reward {name} returned the shape {list(scores.shape)} for {count} images, and not [{count}]"
+        )
     is_the_models_fault = images.requires_grad and (~images.isfinite()).any()  # then the loop skips the update
     if (~scores.isfinite()).any() and not is_the_models_fault:
         raise RewardError(f"reward {name} returned NaN or infinity")

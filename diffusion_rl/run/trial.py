@@ -51,7 +51,7 @@ class Trial:
             "peak memory": f"{self.peak_bytes / 2**30:.1f} GiB on the {self.device}, in {self.precision}",
             "an update": f"{self.seconds_an_update:.3g} s, with its share of rollouts and rewards",
             "the whole run": f"{_duration(training)} for {self.updates} updates",
-            "looking at it": f"up to {_duration(looking)} more, for {self.looks} rounds of previews and evaluation",
+            "previews": f"up to {_duration(looking)} more, for {self.looks} rounds of previews and evaluation",
         }
         if self.first_clip_fraction is not None:
             rows["clipped"] = f"{self.first_clip_fraction:.0%} of the first update's terms"
