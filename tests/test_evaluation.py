@@ -83,6 +83,11 @@ def test_the_inception_path_matches_torch_fidelitys_own(evaluate, monkeypatch):
     write_pictures("real", 12, size=(40, 40)), write_pictures("fake", 12, first=12, size=(20, 20))
     ours = evaluate("--real", "real", "--fake", "fake", "--metrics", "fid,kid,is", features="inception.pth")
     options = {"fid": True, "kid": True, "isc": True, "isc_splits": 1, "kid_subset_size": 12, "kid_subsets": 1}
+    # Its fp32 kernel is too coarse for a KID this small, so it is given the same features in float64.
+    kernel = torch_fidelity.metric_kid.kernel_poly
+    monkeypatch.setattr(
+        torch_fidelity.metric_kid, "kernel_poly", lambda x, y, **k: kernel(x.astype(float), y.astype(float), **k)
+    )
     theirs = torch_fidelity.calculate_metrics(
         input1="fake", input2="real", cuda=False, feature_extractor_weights_path="inception.pth", **options
     )

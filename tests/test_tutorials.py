@@ -38,7 +38,7 @@ def test_your_own_reward():
 
 def test_your_own_subject():
     follow("your-own-subject.md")
-    pictures = [pil_to_tensor(Image.open(path)) for path in Path("pictures").glob("0*.png")]
+    pictures = [pil_to_tensor(Image.open(path)) for path in Path("pictures").glob("*[0-9].png")]
     is_white = [(picture.amin(0) > 190).sum() >= 10 for picture in pictures]
     is_red = [((picture[0] > 170) & (picture[1] < 110)).sum() >= 20 for picture in pictures]
     assert len(pictures) == 8 and all(is_white) and all(is_red)

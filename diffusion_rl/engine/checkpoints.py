@@ -25,6 +25,7 @@ from diffusion_rl.io.layout import CHECKPOINT_INDEX
 from diffusion_rl.io.ledger import Ledger
 from diffusion_rl.models.weights.delta import Weights
 from diffusion_rl.parallel.nested import join, split
+from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.parallel.strategy import Parallel, save_tensors
 
 log = redaction.logger(__name__)
@@ -156,9 +157,13 @@ class Checkpoints:
 
     def save(self, index: dict[str, Any], weights: TrainedWeights, state: dict[str, Any], parallel: Parallel) -> None:
         """Every process calls it. `index` holds the step, the best step, the config and the fingerprints."""
+        # Unless it is sharded, the first process saves alone, so that it still can when another was killed.
+        if not (parallel.is_sharded or parallel.processes.is_main):
+            return
+        writers = parallel.processes if parallel.is_sharded else Processes()
         tensors: dict[str, Tensor] = {}
         index = {"format_version": FORMAT_VERSION, **index, "state": split(state, tensors)}
-        with shared_folder(self.ledger.writing(self.path(index["step"])), parallel.processes) as partial:
+        with shared_folder(self.ledger.writing(self.path(index["step"])), writers) as partial:
             for name, content in {"weights": weights.raw, "average": weights.average, "state": tensors}.items():
                 if content is not None:
                     parallel.save(content, partial / f"{name}.safetensors")

@@ -84,8 +84,13 @@ def _could_be_the_runs(file: Path, folder: Path) -> bool:
         return name in FILES and name not in (LEDGER, "watch.jsonl")  # which no such run wrote
     if file.is_symlink():
         return False
+    if name.startswith("checkpoints/step-"):  # which were written whole, with their index
+        return file.with_name(CHECKPOINT_INDEX).exists()
     if match["export"] is None:
         return True
+    is_of_a_pipeline = re.fullmatch(_COMPONENT, file.parent.name) and file.parent.name != "scheduler"
+    if is_of_a_pipeline and not (folder / match["export"] / "model_index.json").exists():
+        return False
     # An export has one `learned_embeds.safetensors` or several with longer names, and never both.
     is_a_copy = file.name.startswith("learned_embeds-") and file.with_name("learned_embeds.safetensors").exists()
     return (folder / match["export"] / EXPORT_MANIFEST).exists() and not is_a_copy
