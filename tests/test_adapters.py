@@ -75,6 +75,7 @@ def going_on(make, family, path, **sections):
 
 
 @pytest.mark.parametrize("family", ["sd", "sdxl"])
+@pytest.mark.slow
 def test_a_kohya_lora_that_is_exported_untouched_gives_the_same_pixels(make, built, family):
     path = write_kohya(stock_pipeline(built(family)), family)
     original = stock_pipeline(built(family))

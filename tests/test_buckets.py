@@ -63,6 +63,7 @@ def test_without_buckets_the_crop_is_named(make, caplog):
 
 
 @pytest.mark.parametrize("kind", ["folder", "shard"])
+@pytest.mark.slow
 def test_buckets_resume_exactly_and_do_not_depend_on_micro_batches(make, kind):
     write_mixed()
     write_tar("a.tar", {f"{n}.png": saved(picture(n, size)) for n, size in enumerate(WIDTHS_AND_HEIGHTS)})

@@ -73,6 +73,7 @@ def test_the_learning_rate_doubles_up_to_its_setting_unless_updates_get_too_long
     assert max(column(long, "drift")) < 0.45 and max(column(long, "lr")) < 0.1
 
 
+@pytest.mark.slow
 def test_rounding_in_half_precision_does_not_lower_the_learning_rate(make):
     settings = {"max_steps": 3, "lr": 32e-6, "precision": "bf16"}
     run = train(make("ddpo", trainer={"drift_budget": 0.1}, train=settings))
@@ -100,6 +101,7 @@ def test_batch_sizes_change_nothing(make):
     assert distance(weights(split), weights(split, "start")) > 1e-3
 
 
+@pytest.mark.slow
 def test_a_resumed_run_may_raise_its_budget_but_not_lower_it(make):
     raw = make("ddpo", "pixel", trainer={"drift_budget": 0.02}, train={"lr": 0.3})
     train(raw)
@@ -109,11 +111,13 @@ def test_a_resumed_run_may_raise_its_budget_but_not_lower_it(make):
     assert max(column(run, "drift")[:3]) <= 0.02 < max(column(run, "drift"))
 
 
+@pytest.mark.slow
 def test_a_budget_that_rounding_fills_is_warned_of(make, caplog):
     train(make("ddpo", trainer={"drift_budget": 1e-4}, train={"precision": "bf16"}))
     assert "rounding in half precision fills it" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_evaluations_sampler_changes_no_weight(make):
     raw = make("ddpo", trainer={"drift_budget": 0.05}, train={"lr": 0.3})
     evaluated = train(raw, output_dir="scored", evaluate={"samples": 2, "metrics": [], "sample": {"guidance_scale": 2}})

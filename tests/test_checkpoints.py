@@ -160,6 +160,7 @@ def test_a_size_that_is_not_square_gives_the_stock_image(make, built, family):
 
 
 @pytest.mark.parametrize("kind", list(tiny.TRAINERS))
+@pytest.mark.slow
 def test_every_trainer_takes_a_size_that_is_not_square(make, built, kind):
     evaluate = {"samples": 2, "metrics": ["kid"], "features": built("classifier")}
     raw = make(kind, sample={"size": [8, 24], "steps": 2, "previews": 1}, train={"max_steps": 1}, evaluate=evaluate)

@@ -114,6 +114,7 @@ def test_the_reward_rises(make, options):
     assert column(run, "eval/reward_gain")[-1] > 3 * column(run, "eval/reward_gain_stderr")[-1] > 0
 
 
+@pytest.mark.slow
 def test_the_kl_term_limits_drift(make):
     raw = make("ddpo", "pixel", unet={"lora": None}, train={"max_steps": 11, "batch_size": 8, "lr": 3e-4})
     free, held = train(raw), train(raw, output_dir="held", trainer={"kl_weight": 1000})

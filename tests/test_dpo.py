@@ -38,6 +38,7 @@ def test_a_pair_shares_its_time_noise_and_crop(make):
     assert len(set(sample.t.tolist())) == 4 and (sample.x0[0] - sample.x0[1]).abs().max() > 0.3
 
 
+@pytest.mark.slow
 def test_it_learns_to_rank_held_out_pairs(make):
     data = {"path": str(write_pairs("pairs", 40)), "splits": {"train": 0.5, "val": 0.5}}
     run = train(
@@ -114,6 +115,7 @@ def test_bad_pairs_are_named(make, write, message):
         train(make("dpo", "pixel", data={"path": "data"}))
 
 
+@pytest.mark.slow
 def test_it_is_a_stage_between_sft_and_a_reward(make):
     kinds = ("sft", "dpo", "nft")
     stages = [{"name": kind, **{key: make(kind)[key] for key in ("data", "trainer")}} for kind in kinds]

@@ -33,7 +33,7 @@ from tests.helpers import (
 STOCK = ["pixel", "sd", "sdxl", "sd3"]
 FOUR_STEPS = {"steps": 4}
 PAIRS = [
-    *pairs(["ddpo", "reward_backprop", "nft", "dpo", "sft"], STOCK, 2),
+    *pairs(["ddpo", "reward_backprop", "nft", "dpo", "sft"], STOCK, 4),
     *(("textual_inversion", family) for family in ("sd", "sdxl")),
 ]
 
@@ -55,6 +55,7 @@ def test_the_export_gives_the_trainers_image_in_a_stock_pipeline(make, built, tr
 
 @pytest.mark.parametrize("family", ["sd", "sdxl", "sd3"])
 @pytest.mark.parametrize("lora", [{"rank": 2, "alpha": 6}, None], ids=["lora", "whole"])
+@pytest.mark.slow
 def test_text_encoders_train_and_export(make, built, family, lora):
     sections = {"trainer": {"train_text_encoder": True}, "unet": {"lora": lora}, "sample": FOUR_STEPS}
     run = train(raw := make("sft", family, **sections), train={"max_steps": 2})

@@ -165,6 +165,7 @@ def test_the_hinge_leaves_good_images_alone(make):
 
 
 @pytest.mark.parametrize("method", ["draft", "refl"])
+@pytest.mark.slow
 def test_the_reward_rises_and_the_default_anchor_limits_the_drift(make, method):
     raw = make("reward_backprop", "sd3", trainer=METHODS[method], evaluate={"samples": 16, "metrics": []})
     raw["train"] |= {"max_steps": 10, "lr": 0.02}

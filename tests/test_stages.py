@@ -52,6 +52,7 @@ def test_stages_hand_on_their_averages_and_export_the_sum(staged, built, whole):
     )
 
 
+@pytest.mark.slow
 def test_a_run_killed_in_stage_two_resumes_there(staged):
     def killed():
         after_step, steps = TextualInversionTrainer.after_step, iter(range(1, 9))
@@ -92,6 +93,7 @@ def test_what_is_not_a_trainer_is_refused_uncalled(make, name):
         train(make("sft"), trainer={"type": name})
 
 
+@pytest.mark.slow
 def test_a_stages_networks_are_freed_before_the_next_is_loaded(staged, monkeypatch):
     load_model, networks = building.load_model, []
 

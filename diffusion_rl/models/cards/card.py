@@ -1,6 +1,7 @@
 """An export's README.md: a model card, with the YAML head that the Hugging Face Hub reads."""
 
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,6 +60,7 @@ def write_card(
     (export / layout.CARD).write_text(text, encoding="utf-8", errors="replace")
 
 
+@cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
