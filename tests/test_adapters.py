@@ -155,6 +155,7 @@ def test_a_lora_of_another_model_is_refused(make, built):
 
 
 @pytest.mark.parametrize("lora", [{"rank": 2}, None], ids=["lora", "whole"])
+@pytest.mark.slow
 def test_a_frozen_lora_lies_under_what_is_trained(make, built, lora):
     path = write_kohya(pipeline := stock_pipeline(built("sd")), "sd")
     pipeline.load_lora_weights(load_file(path), adapter_name="theirs")

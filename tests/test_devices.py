@@ -40,7 +40,7 @@ CASES = [
 ]
 LARGE = ["sd3", *LARGE_FLOWS]
 IDS = [f"{kind}-{family}" for kind, family, _ in CASES]
-QUICK = {"ddpo-sd", "ddpo-z_image", "reward_backprop-sd3", "nft-flux", "dpo-sd3", "sft-sd", "textual_inversion-sdxl"}
+QUICK = {"ddpo-z_image", "reward_backprop-sd3", "nft-flux", "sft-sd"}
 
 
 class LikeAGpu(TorchDispatchMode):
@@ -98,7 +98,7 @@ def test_a_step_leaves_no_tensor_on_the_cpu(make, monkeypatch, kind, family, opt
 
 @pytest.mark.parametrize(
     ("precision", "kind"),
-    pairs(["fp16", "bf16"], ["ddpo", "reward_backprop", "nft", "dpo", "sft", "textual_inversion"], 2),
+    pairs(["fp16", "bf16"], ["ddpo", "reward_backprop", "nft", "dpo", "sft", "textual_inversion"], 4),
 )
 def test_what_trains_stays_fp32(make, kind, precision):
     raw = make(kind, train={"precision": precision, "ema": True, "max_steps": 2}, sample={"previews": 1, "steps": 2})

@@ -87,6 +87,7 @@ def test_an_export_has_the_names_and_the_scale_that_comfyui_reads(make, family):
 
 
 @each_family
+@pytest.mark.slow
 def test_whole_weights_export_as_a_stock_pipeline(make, family):
     run = train(make("sft", family, unet={"lora": None}, scheduler={"shift": 2.0}, train={"max_steps": 1}))
     assert_same_image(our_image(*open_model(run)), drawn_by(stock_pipeline(run / "export")))

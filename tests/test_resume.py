@@ -63,7 +63,9 @@ def quick(make):
     return make("sft", "new", train={"max_steps": 4, "save_every_steps": 2})
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.slow] if number % 2 else []) for number, case in enumerate(CASES)]
+)
 def test_an_interrupted_run_equals_an_unbroken_one(make, case):
     kind, family, sections = CASES[case]
     raw = make(kind, family, **sections)

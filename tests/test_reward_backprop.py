@@ -116,6 +116,7 @@ def test_the_gradient_is_that_of_the_papers_loop_on_stock_diffusers(make, built,
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_batch_sizes_change_nothing(make, method):
     raw = make("reward_backprop", trainer=METHODS[method], sample={"eta": 0.5}, train=SGD | {"max_steps": 2})
     raw["trainer"]["anchor_weight"] = 1e-3

@@ -40,6 +40,7 @@ def staged(make):
 
 
 @pytest.mark.parametrize("whole", [False, True], ids=["lora", "whole"])
+@pytest.mark.slow
 def test_stages_hand_on_their_averages_and_export_the_sum(staged, built, whole):
     if whole:
         staged["stages"][0]["unet"] = {}
