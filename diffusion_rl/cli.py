@@ -8,7 +8,6 @@ import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, get_args
 
@@ -213,7 +212,6 @@ def _share(text: str) -> float:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="diffusion-rl", description="Fine-tune diffusion models.")
-    parser.add_argument("--version", action="version", version=version("diffusion_rl"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(function: Any, text: str) -> Any:

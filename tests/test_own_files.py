@@ -113,8 +113,8 @@ def test_an_exported_file_that_was_replaced_is_the_users(quick, finished, capsys
 
 def test_nothing_is_written_through_a_link_in_an_export(make, capsys):
     train(raw := make("sft", "new"))
-    shutil.move("run/export/unet", "shared")
-    os.symlink("../../shared", "run/export/unet")
+    shutil.move("run/export/unet", "elsewhere")
+    os.symlink("../../elsewhere", "run/export/unet")
     assert_refused_untouched(merge(raw, {"train": {"max_steps": 4}}), ["--resume"], "run/export/unet was not", capsys)
 
 

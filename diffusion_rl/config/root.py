@@ -130,7 +130,7 @@ def _replaces(stage: Any, name: str, section: Any) -> bool:
 
 
 def every_stage_sets(raw: dict[str, Any], path: str) -> bool:
-    """Whether the top level's value of the dotted key reaches no stage. Sections are merged, so they do."""
+    """Whether every stage replaces the top level's value of the dotted key. A section is merged, and not replaced."""
     stages = raw.get("stages")
     if not (isinstance(stages, list) and stages and all(_has_key(part, path) for part in [raw, *stages])):
         return False

@@ -73,7 +73,11 @@ class Optimizer:
         return step
 
     def _adapt_scale(self, norm: Tensor) -> None:
-        """The scaler looks for an overflow in the norm alone, which is the same in every process, sharded or not."""
+        """Lower the loss scale after an overflow, and raise it now and then.
+
+        torch's scaler cannot read a mix of sharded and whole gradients, so it is shown their norm as one gradient.
+        The norm is the same in every process, and is not finite if any gradient overflowed.
+        """
         witness = nn.Parameter(torch.zeros_like(norm))
         witness.grad = self.scaler.scale(norm)
         self.scaler.unscale_(torch.optim.SGD([witness]))

@@ -35,7 +35,7 @@ def choose_dtype(
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    """Its cache would keep a copy of every trained weight until the pass ends, even of sharded ones."""
+    """The cache is off, because it keeps a whole copy of each trained weight, even of a sharded one, during a pass."""
     return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype, cache_enabled=False)
 
 
