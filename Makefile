@@ -3,8 +3,8 @@ BIN := .venv/bin
 READY := .venv/.installed
 QUANTIZERS := .venv/.quantizers
 
-# Some virtual machines leave both of torch's threads on one core unless they are bound.
-demo demo-stages bench: export OMP_PROC_BIND ?= true
+# The benchmark imports torch itself, so the command line does not bind its threads.
+bench: export OMP_PROC_BIND ?= true
 
 .PHONY: install demo demo-stages test test-all lint check-configs generated bench gpu-check
 

@@ -17,6 +17,7 @@ from diffusion_rl.config.parsing import apply_override, parse_json
 from diffusion_rl.config.plan import describe_plan
 from diffusion_rl.errors import InputError, RunError
 from diffusion_rl.redaction import redact
+from diffusion_rl.run.threads import bind_threads
 
 _RUN_SECTIONS = ("model.", "data.", "trainer.", "evaluate.rewards.")
 
@@ -46,6 +47,7 @@ def _train(args: argparse.Namespace) -> None:
         processes = int(os.environ.get("WORLD_SIZE", "1"))
         print("\n\n".join(describe_plan(stage, processes) for stage in config.resolved_stages()))
         return
+    bind_threads()
     from diffusion_rl.run.environment import keep_freed_memory
     from diffusion_rl.run.training import train
     from diffusion_rl.run.trial import trial
@@ -60,6 +62,7 @@ def _train(args: argparse.Namespace) -> None:
 def _evaluate(args: argparse.Namespace) -> None:
     _check_evaluation_arguments(args)
     options = _evaluation_options(args)
+    bind_threads()
     with redirect_stdout(sys.stderr):  # libraries print as they download
         from diffusion_rl.run.environment import keep_freed_memory
         from diffusion_rl.run.evaluate_run import EvaluationRequest, evaluate_run
@@ -135,6 +138,7 @@ def _evaluation_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _sample(args: argparse.Namespace) -> None:
+    bind_threads()
     from diffusion_rl.run.environment import keep_freed_memory
     from diffusion_rl.run.sample import SampleRequest, sample
 
