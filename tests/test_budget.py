@@ -54,6 +54,21 @@ def test_a_learning_rate_that_is_far_too_high_stays_within_the_budget(make, kind
     assert drift_on_other_seeds(train(raw, trainer={"anchor_weight": 0}, train={"lr": 10 / 32})) > 0.3
 
 
+def test_a_budget_that_is_checked_now_and_then_warms_up_at_once_and_still_holds(make):
+    raw = make("branch", "pixel", trainer={"drift_budget": 0.1}, train={"max_steps": 10})
+    gentle = train(raw, output_dir="gentle", train={"lr": 32e-7})
+    assert column(gentle, "lr")[:3] == pytest.approx([1e-7, 32e-7, 32e-7])
+    assert len(column(gentle, "drift")) == 3  # after updates 1, 5 and 10
+    wild = train(raw, train={"lr": 10})
+    assert 0.05 < max(column(wild, "drift")) <= 0.1
+    assert column(wild, "lr")[1] < column(wild, "lr")[0]
+
+
+def test_checks_with_no_budget_are_refused(make):
+    with pytest.raises(InputError, match=r"drift_check_every.*no drift_budget"):
+        parse(make("ddpo", trainer={"drift_check_every": 3}))
+
+
 def test_the_anchors_weight_rises_near_the_budget_and_falls_far_inside_it(make):
     budget = build(make("nft", "pixel", trainer={"drift_budget": 0.5})).trainer.budget
 

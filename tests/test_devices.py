@@ -30,6 +30,8 @@ CASES = [
     ("reward_backprop", "sd3", {"random_step": {}}),
     ("ddpo", "sd3", {"flow_step": "cps", "normalize_ratio": True}),
     ("nft", "sdxl", {}),
+    ("branch", "sd", {}),
+    ("branch", "klein", {}),
     ("dpo", "sd3", {}),
     *(("sft", family, EVERYTHING) for family in ("sd", "sd3", "cascade")),
     ("textual_inversion", "sdxl", {}),
@@ -98,7 +100,7 @@ def test_a_step_leaves_no_tensor_on_the_cpu(make, monkeypatch, kind, family, opt
 
 @pytest.mark.parametrize(
     ("precision", "kind"),
-    pairs(["fp16", "bf16"], ["ddpo", "reward_backprop", "nft", "dpo", "sft", "textual_inversion"], 4),
+    pairs(["fp16", "bf16"], ["ddpo", "reward_backprop", "nft", "dpo", "sft", "textual_inversion", "branch"], 4),
 )
 def test_what_trains_stays_fp32(make, kind, precision):
     raw = make(kind, train={"precision": precision, "ema": True, "max_steps": 2}, sample={"previews": 1, "steps": 2})

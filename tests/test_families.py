@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from diffusion_rl import InputError
 from diffusion_rl.cli import main
+from diffusion_rl.config.root import merge
 from diffusion_rl.functional.randomness import seeds
 from diffusion_rl.models.loading import load_model
 from tests.helpers import (
@@ -33,7 +34,7 @@ from tests.helpers import (
 STOCK = ["pixel", "sd", "sdxl", "sd3"]
 FOUR_STEPS = {"steps": 4}
 PAIRS = [
-    *pairs(["ddpo", "reward_backprop", "nft", "dpo", "sft"], STOCK, 4),
+    *pairs(["ddpo", "reward_backprop", "nft", "dpo", "sft", "branch"], STOCK, 4),
     *(("textual_inversion", family) for family in ("sd", "sdxl")),
 ]
 
@@ -62,6 +63,27 @@ def test_text_encoders_train_and_export(make, built, family, lora):
     text = {name: x.detach() for name, x in build(raw).parameters.items() if name.startswith("text_encoder")}
     assert distance(text, weights(run)) > 1e-3
     assert_same_image(our_image(*open_model(run)), stock_image(load_export(built(family), run / "export")))
+
+
+@pytest.mark.parametrize("family", ["sd", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sdxl", "sd3"))])
+def test_a_lora_on_all_layers_resumes_and_loads_in_a_stock_pipeline(make, built, family):
+    lora = {"targets": "all", "kohya_export": family != "sd3"}
+    raw = make("sft", family, unet={"lora": lora}, sample=FOUR_STEPS, train={"max_steps": 1, "lr": 1e-3})
+    train(raw)
+    run = train(raw, resume=True, train={"max_steps": 2})
+    pipeline = stock_pipeline(built(family))
+    denoiser = pipeline.transformer if family == "sd3" else pipeline.unet
+    layers = [layer for layer in denoiser.modules() if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d)]
+    assert len(load_file(run / "export/pytorch_lora_weights.safetensors")) == 2 * len(layers)
+
+    ours = our_image(*open_model(run))
+    assert (ours - stock_image(pipeline)).abs().max() > 0.01
+    assert_same_image(ours, stock_image(load_export(built(family), run / "export")))
+    if lora["kohya_export"]:
+        pipeline.load_lora_weights(load_file(run / "export/kohya/lora.safetensors"))
+        assert_same_image(ours, stock_image(pipeline))
+        under = merge(raw, {"model": {"loras": [str(run / "export/kohya/lora.safetensors")]}})
+        assert_same_image(ours, our_image(load_model(parse(under)), parse(under).sample))
 
 
 @pytest.mark.parametrize("family", ["sd", "sdxl"])

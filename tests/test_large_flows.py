@@ -57,7 +57,9 @@ def test_our_sampler_gives_the_stock_image(make, built, family, size):
     assert (ours - our_image(model, config.sample, "some other words")).abs().max() > 1e-3
 
 
-@pytest.mark.parametrize(("family", "trainer"), pairs(LARGE_FLOWS, ["ddpo", "reward_backprop", "nft", "dpo", "sft"], 4))
+@pytest.mark.parametrize(
+    ("family", "trainer"), pairs(LARGE_FLOWS, ["ddpo", "reward_backprop", "nft", "dpo", "sft", "branch"], 4)
+)
 def test_each_trainer_resumes_exactly_and_exports_our_image(make, built, family, trainer):
     guidance = {"guidance_scale": 2.5} | ({} if family == "flux" else {"negative_prompt": "a dog"})
     raw = make(trainer, family, sample=guidance | {"steps": 2}, train={"max_steps": 2, "batch_size": 2, "lr": 0.05})

@@ -72,6 +72,7 @@ def test_two_processes_equal_one(make, built):
         "draft": make("reward_backprop", train=SGD | {"lr": 5}, trainer=draft),
         "refl": make("reward_backprop", "sd3", unet={"lora": None}, train=SGD, trainer={"random_step": {}}),
         "nft": make("nft", "pixel", train=SGD, trainer={"old_decay_rate": 0.2}, scheduler={"prediction_type": "flow"}),
+        "branch": make("branch", train=SGD, trainer={"group_size": 8, "drift_budget": 0.5}),
         "budget": make("ddpo", "pixel", train=SGD, trainer=policy | {"drift_budget": 4e-3}, watch={"seeds": 3}),
         "dpo": make("dpo", train=SGD, data={"splits": {"train": 0.7, "val": 0.3}}),
     }
@@ -81,6 +82,7 @@ def test_two_processes_equal_one(make, built):
         "groups": ["reward/mean"],
         "split": ["reward/mean"],
         "nft": ["reward/mean"],
+        "branch": ["reward/mean", "anchor"],
         "budget": ["drift", "anchor_weight", "watch/reward", "watch/variety"],
         "dpo": ["validation/loss"],
         "draft": ["reward/mean", "anchor"],

@@ -36,6 +36,7 @@ CASES = {
     "sft-bf16": ("sft", "new", {"trainer": {"timestep_sampling": "loss_aware"}, "train": {"precision": "bf16"}}),
     "cascade": ("sft", "cascade", {"train": {"optimizer": {"type": "SGD", "options": {"momentum": 0.9}}}}),
     "tokens": ("textual_inversion", "sd", {"trainer": {"vector_dropout": 0.3}}),
+    "branch": ("branch", "pixel", {"trainer": {"drift_budget": 0.02, "drift_check_every": 2}}),
 }
 
 

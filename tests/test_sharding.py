@@ -34,6 +34,7 @@ TRAINERS = {
     "textual_inversion": HELD_OUT,
     "ddpo": {"trainer": ROLLOUT | {"window": EARLY, "clip_range": 10, "kl_weight": 0.1, "drift_budget": 0.5}},
     "nft": {"trainer": ROLLOUT | {"old_decay_rate": 0.2}},
+    "branch": {"trainer": ROLLOUT},
     "reward_backprop": {"trainer": {"last_steps": 2, "repeats": 1}, "unet": {"gradient_checkpointing": True}},
 }
 

@@ -247,6 +247,7 @@ TRAINERS = {
     "ddpo": {"rewards": [{"type": "tests.plugins:brightness"}], "samples_per_epoch": 8},
     "reward_backprop": {"rewards": [{"type": "tests.plugins:smooth_redness"}]},
     "nft": {"rewards": [{"type": "tests.plugins:brightness"}], "samples_per_epoch": 8, "group_size": 4},
+    "branch": {"rewards": [{"type": "tests.plugins:brightness"}], "samples_per_epoch": 8},
     "dpo": {"beta": 20},
     "sft": {},
     "textual_inversion": {"tokens": [{"placeholder": "<x>", "initializer": "dog"}], "templates": ["a {}"]},

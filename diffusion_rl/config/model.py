@@ -73,10 +73,10 @@ class LoraConfig(Section):
 
     rank: Count = key(4, "Rank of each adapter.")
     alpha: Positive | None = key(None, "The adapters are scaled by alpha / rank. Default: the rank.")
-    targets: list[Name] = key(
+    targets: Annotated[list[Name], Field(min_length=1)] | Literal["all"] = key(
         list(USUAL_LORA_TARGETS),
-        "Endings of the names of the layers to adapt. FLUX, Z-Image and Qwen-Image default to attention and MLPs.",
-        min_length=1,
+        "Endings of the names of the layers to adapt, or `all` for every linear layer and convolution. FLUX, Z-Image "
+        "and Qwen-Image default to attention and MLPs.",
     )
     kohya_export: bool = key(False, "Also export in the layout that ComfyUI and AUTOMATIC1111 read.", resumable=True)
 

@@ -29,7 +29,8 @@ class SampleConfig(Section):
     eta: Share = key(
         1.0,
         "Noise added at each step of rollouts and class images: 0 is deterministic, 1 is DDPM. Default for "
-        "`reward_backprop` and `nft`: 0. Set for a trainer with no rollouts, it applies to previews and evaluation.",
+        "`branch`, `reward_backprop` and `nft`: 0. Set for a trainer with no rollouts, it applies to previews and "
+        "evaluation.",
     )
     size: Sides | None = key(None, "The images' side, or [height, width], in training too. Default: the checkpoint's.")
     batch_size: Count = key(

@@ -40,6 +40,13 @@ def centered_group_advantages(rewards: Tensor, group_size: int) -> Tensor:
     return (groups - groups.mean(1, keepdim=True)).flatten() / (rewards.std(correction=0) + 1e-4)
 
 
+def rank_advantages(rewards: Tensor, group_size: int) -> Tensor:
+    """[N]: how many of its group a sample beats less how many beat it, standardised over all N. Ties are equal."""
+    groups = rewards.view(-1, group_size)
+    wins = (groups[:, :, None] - groups[:, None, :]).sign().sum(2)
+    return standardize(wins.flatten())
+
+
 def per_prompt_advantages(
     rewards: Tensor, prompts: Sequence[str], history: Mapping[str, list[float]], buffer_size: int, min_count: int
 ) -> tuple[Tensor, dict[str, list[float]]]:

@@ -36,6 +36,8 @@ class Advantages:
     def _standardized(self, rewards: Tensor, prompts: Sequence[str]) -> Tensor:
         if self.settings.group_size and self.settings.advantage_scale == "rollout":
             return policy.centered_group_advantages(rewards, self.settings.group_size)
+        if self.settings.group_size and self.settings.advantage_scale == "rank":
+            return policy.rank_advantages(rewards, self.settings.group_size)
         if self.settings.group_size:
             return policy.group_advantages(rewards, self.settings.group_size)
         if stats := self.settings.per_prompt_stats:

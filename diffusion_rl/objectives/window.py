@@ -49,12 +49,6 @@ class WindowSampler:
             latest = self.sampler.steps - self.window.size - 1
         return randint_between(self.window.earliest, latest, generator(self.seed, "window", epoch, group))
 
-    def _tail(self, first: int) -> list[int]:
-        """The path from position `first` to the finished sample, in at most `tail_steps` even strides."""
-        remaining = self.sampler.steps - first
-        strides = remaining if self.window.tail_steps is None else min(remaining, self.window.tail_steps)
-        return [first, *(first + round(remaining * stride / strides) for stride in range(1, strides + 1))]
-
     def draw(self, epoch: int, groups: Sequence[Group]) -> Drawn:
         """Keeps `starts` [N], the window's `latents` [N, size + 1, C, H, W] and their `log_probs` [N, size]."""
         inputs = Inputs([group.prompt for group in groups])
@@ -87,7 +81,7 @@ class WindowSampler:
                 means.append(step.mean.cpu())
 
         # After it, each sample draws from a copy of its group's generator.
-        tails = [self._tail(start + self.window.size) for start in starts]
+        tails = [self.sampler.shortcut(start + self.window.size, self.window.tail_steps) for start in starts]
         x0 = self.sampler.follow(guided, x, tails, [group_generators[row].clone_state() for row in group_rows])
         kept = {"starts": torch.tensor(starts), "latents": latents, "log_probs": torch.stack(log_probs, dim=1)}
         if self.keeps_means:

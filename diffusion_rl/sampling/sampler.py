@@ -55,12 +55,21 @@ class Sampler:
         ]
         return Gaussian.joined(parts)
 
-    def estimate(self, predict: Predictor, x: Tensor, at: Positions) -> Tensor:
-        """The clean sample that the network expects behind each row of `x`, with no clipping."""
+    def split(self, predict: Predictor, x: Tensor, at: Positions) -> tuple[Tensor, Tensor]:
+        """The clean sample and the noise that the network expects behind each row of `x`, with no clipping."""
         t = self.times(at, x.device)
         prediction = predict(x, t)[:, : x.shape[1]]
-        x0, _ = self.schedule.split(prediction, x, t)
+        return self.schedule.split(prediction, x, t)
+
+    def estimate(self, predict: Predictor, x: Tensor, at: Positions) -> Tensor:
+        x0, _ = self.split(predict, x, at)
         return x0
+
+    def shortcut(self, first: int, most_steps: int | None) -> list[int]:
+        """The path from position `first` to the finished sample, in at most so many even strides."""
+        remaining = self.steps - first
+        strides = remaining if most_steps is None else min(remaining, most_steps)
+        return [first, *(first + round(remaining * stride / strides) for stride in range(1, strides + 1))]
 
     def follow(
         self, predict: Predictor, x: Tensor, paths: Sequence[Positions], generators: Sequence[Generator]

@@ -41,7 +41,7 @@ class RewardedTrainer(Trainer):
         self.rewards.check_prompts([*self.prompts.training, *self.prompts.evaluation])
         if settings.drift_budget:
             self.anchor = Anchor(model, self.sampler, weight=0.0)
-            self.budget = DriftBudget(settings.drift_budget, self.anchor, config, model, self.prompts, self.processes)
+            self.budget = DriftBudget(settings, self.anchor, config, model, self.prompts, self.processes)
         elif settings.anchor_weight:
             self.anchor = Anchor(model, self.sampler, settings.anchor_weight)
 

@@ -6,6 +6,7 @@ from pydantic import Tag
 
 from diffusion_rl.config.base import PLUGIN, by_type
 from diffusion_rl.config.trainers.base import CustomTrainerConfig
+from diffusion_rl.config.trainers.branch import BranchConfig
 from diffusion_rl.config.trainers.ddpo import DDPOConfig
 from diffusion_rl.config.trainers.dpo import DPOConfig
 from diffusion_rl.config.trainers.nft import NFTConfig
@@ -15,6 +16,7 @@ from diffusion_rl.config.trainers.textual_inversion import TextualInversionConfi
 
 TrainerConfig = Annotated[
     Annotated[DDPOConfig, Tag("ddpo")]
+    | Annotated[BranchConfig, Tag("branch")]
     | Annotated[RewardBackpropConfig, Tag("reward_backprop")]
     | Annotated[NFTConfig, Tag("nft")]
     | Annotated[DPOConfig, Tag("dpo")]

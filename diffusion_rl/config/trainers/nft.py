@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from diffusion_rl.config.base import REQUIRED, Count, NonNegative, Off, Positive, Share, key
 from diffusion_rl.config.sample import SampleConfig
-from diffusion_rl.config.trainers.policy import PolicySettings
+from diffusion_rl.config.trainers.policy import ADVANTAGE_SCALE, AdvantageScale, PolicySettings
 from diffusion_rl.config.trainers.rewarded import ANCHOR_WEIGHT, TRAINED_PASS
 
 
@@ -16,9 +16,7 @@ class NFTConfig(PolicySettings):
     type: Literal["nft"] = key(REQUIRED, "Reinforcement learning from rewards, with no log-probabilities.")
     group_size: Count = key(8, "Samples that share a prompt, and are compared.")
     per_prompt_stats: Off = key(False, "The group is always the baseline.")
-    advantage_scale: Literal["group", "rollout"] = key(
-        "rollout", "Whose standard deviation a sample's lead over its group is divided by."
-    )
+    advantage_scale: AdvantageScale = key("rollout", ADVANTAGE_SCALE)
     timestep_fraction: Share = key(1.0, "Share of the sampler's noise levels at which each image is trained.", gt=0)
     beta: Positive = key(1.0, "A smaller one lets the model move further from the old policy.", resumable=True)
     old_decay: Share = key(

@@ -11,6 +11,12 @@ from diffusion_rl.config.trainers.rewarded import RewardedSettings
 if TYPE_CHECKING:
     from diffusion_rl.config.stage import Sections
 
+AdvantageScale = Literal["group", "rollout", "rank"]
+ADVANTAGE_SCALE = (
+    "With groups: whose standard deviation a sample's lead over its group is divided by. With `rank`, only the order "
+    "of a group's rewards counts."
+)
+
 
 class PromptStatsConfig(Section):
     """A baseline for each prompt, from its recent rewards."""
@@ -35,9 +41,7 @@ class PolicySettings(RewardedSettings):
     inner_epochs: Count = key(1, "Passes over each rollout.")
     advantage_clip: Positive = key(5.0, "Advantages are clipped to plus or minus this.", resumable=True)
     group_size: Count | None = key(None, "Samples that share a prompt and initial noise, and are compared.")
-    advantage_scale: Literal["group", "rollout"] = key(
-        "group", "With groups: whose standard deviation a sample's lead over its group is divided by."
-    )
+    advantage_scale: AdvantageScale = key("group", ADVANTAGE_SCALE)
     per_prompt_stats: PromptStatsConfig | Off = key(PromptStatsConfig(), "On by default unless groups are used.")
 
     @model_validator(mode="before")

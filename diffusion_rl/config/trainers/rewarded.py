@@ -1,10 +1,10 @@
 """The settings that all trainers with rewards share."""
 
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from pydantic import model_validator
 
-from diffusion_rl.config.base import REQUIRED, NonNegative, Positive, key
+from diffusion_rl.config.base import REQUIRED, Count, NonNegative, Positive, key
 from diffusion_rl.config.rewards import RewardConfig
 from diffusion_rl.config.sample import SampleConfig, SamplerChanges
 from diffusion_rl.config.trainers.base import TrainerSettings
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from diffusion_rl.config.stage import Sections
 
 ANCHOR_WEIGHT = "Weight of the squared distance from the starting model's estimate of the image."
+DRIFT_CHECK_EVERY = "Updates between the measurements by which `drift_budget` is held."
 TRAINED_PASS = 3
 """What a forward and a backward pass cost together, in forward passes."""
 
@@ -22,6 +23,10 @@ class RewardedSettings(TrainerSettings):
 
     rolls_out = True
     needs_trained_model = True
+    has_scale_free_loss: ClassVar[bool] = False
+    """Whether one `anchor_weight` suits every reward, so that a drift budget starts from it."""
+    longest_stride: ClassVar[float] = 0.05
+    """The share of a drift budget by which one update may move the median picture."""
 
     rewards: list[RewardConfig] = key(REQUIRED, "The rewards; their weighted sum is maximised.", min_length=1)
     sample: SamplerChanges = key(SamplerChanges(), "Where rollouts differ from the `sample` section.")
@@ -30,11 +35,14 @@ class RewardedSettings(TrainerSettings):
         "How far the pictures may move from the starting model's: at 1 they change as much as with a new seed.",
         resumable=True,
     )
+    drift_check_every: Count = key(1, DRIFT_CHECK_EVERY, resumable=True)
     anchor_weight: NonNegative = key(0.0, ANCHOR_WEIGHT, resumable=True)
 
     @model_validator(mode="after")
     def _one_way_to_anchor(self) -> Self:
-        if self.drift_budget:
+        if not self.drift_budget:
+            self.refuse("drift_check_every", because="there is no drift_budget")
+        elif not self.has_scale_free_loss:
             self.refuse("anchor_weight", because="drift_budget sets that weight")
         return self
 

@@ -25,6 +25,8 @@ from diffusion_rl.models.weights.delta import (
 )
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
+# In a kohya file, diffusers finds these two of SDXL's layers only by the original code's names.
+_KOHYA_NAMES = {"add_embedding.linear_1": "label_emb.0.0", "add_embedding.linear_2": "label_emb.0.2"}
 _SDXL_KEYS = {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}
 
 
@@ -61,7 +63,8 @@ def write_kohya(weights: Weights, prefixes: dict[str, str], metadata: dict[str, 
     tensors = {}
     for network, layers in lora_factors(weights).items():
         for layer, factors in layers.items():
-            stem = prefixes[network] + _stock_name(f"{network}.{layer}").removeprefix(network).replace(".", "_")
+            name = _KOHYA_NAMES.get(layer, layer)
+            stem = prefixes[network] + _stock_name(f"{network}.{name}").removeprefix(network).replace(".", "_")
             tensors[f"{stem}.lora_down.weight"] = factors.down.contiguous()
             tensors[f"{stem}.lora_up.weight"] = factors.up.contiguous()
             tensors[f"{stem}.alpha"] = torch.tensor(factors.alpha)

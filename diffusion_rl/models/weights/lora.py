@@ -20,7 +20,17 @@ def lora_layers(network: Any) -> dict[str, Any]:
     return {name: layer for name, layer in network.named_modules() if isinstance(layer, LoraLayer)}
 
 
+def _adaptable_layers(network: Any) -> list[str]:
+    """A layer that has an adapter counts as itself, and not as its parts."""
+    adapted = lora_layers(network)
+    parts = tuple(f"{name}." for name in adapted)
+    plain = [name for name, layer in network.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    return sorted([*adapted, *(name for name in plain if not name.startswith(parts))])
+
+
 def matching_layers(network: Any, targets: Sequence[str]) -> list[str]:
+    if targets == "all":
+        return _adaptable_layers(network)
     layers = set()
     for target in targets:
         matches = [name for name, _ in network.named_modules() if f".{name}".endswith(f".{target}")]
