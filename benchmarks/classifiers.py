@@ -9,17 +9,11 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import diffusion_rl
+from benchmarks.race.rewards import convolutional
 from scripts.fashion_shards import ITEMS, read_fashion
 
 FOLDER = Path("runs/bench")
 STEPS = 1500
-
-
-def convolutional():
-    def block(inputs, outputs):
-        return [nn.Conv2d(inputs, outputs, 3, stride=2, padding=1), nn.ReLU()]
-
-    return nn.Sequential(*block(1, 16), *block(16, 32), *block(32, 64), nn.Flatten(), nn.Linear(1024, len(ITEMS)))
 
 
 def dense():

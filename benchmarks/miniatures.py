@@ -1,5 +1,6 @@
 """The two miniature models, and running a starter config on one."""
 
+from functools import reduce
 from pathlib import Path
 
 import torch
@@ -25,8 +26,8 @@ class Miniature:
         self.is_flow = name == "sd3"
         self.section = {"pretrained": str(self.path)} | ({"t5_tokens": mini_sd3.FEW_T5_TOKENS} if self.is_flow else {})
 
-    def draw(self, prompts, export=None, guidance_scale=1.0, seed=10**6):
-        """20 deterministic steps of a stock pipeline."""
+    def draw(self, prompts, export=None, guidance_scale=1.0, seed=10**6, steps=20):
+        """Deterministic steps of a stock pipeline."""
         absent = {"text_encoder_3": None, "tokenizer_3": None} if self.is_flow else {}
         pipeline = DiffusionPipeline.from_pretrained(self.path, **absent)
         pipeline.set_progress_bar_config(disable=True)
@@ -34,7 +35,9 @@ class Miniature:
             pipeline.load_lora_weights(export, weight_name="pytorch_lora_weights.safetensors")
             pipeline.fuse_lora()
             pipeline.unload_lora_weights()
-        options = {"num_inference_steps": 20, "guidance_scale": guidance_scale, "output_type": "pt"}
+        if not self.is_flow:
+            torch.nn.Module.to(pipeline.unet, memory_format=torch.channels_last)
+        options = {"num_inference_steps": steps, "guidance_scale": guidance_scale, "output_type": "pt"}
         if self.is_flow:
             options["max_sequence_length"] = mini_sd3.FEW_T5_TOKENS
         source = torch.Generator().manual_seed(seed)
@@ -42,7 +45,7 @@ class Miniature:
         return torch.cat([pipeline(batch, generator=source, **options).images for batch in batches])
 
 
-def train(starter, miniature, changes):
+def starter_config(starter, miniature, *changes):
     task = {
         "output_dir": str(FOLDER / f"{starter}-{miniature.name}"),
         "model": miniature.section,
@@ -50,7 +53,11 @@ def train(starter, miniature, changes):
         "train": {"precision": "fp32", "preview_every_steps": None},
         "evaluate": None,
     }
-    raw = merge(merge(read_json(STARTER_CONFIGS / f"{starter}.json"), task), changes)
+    raw = reduce(merge, [task, *changes], read_json(STARTER_CONFIGS / f"{starter}.json"))
     del raw["$schema"]
-    export = diffusion_rl.train(raw, overwrite=True)
+    return raw
+
+
+def train(starter, miniature, changes):
+    export = diffusion_rl.train(starter_config(starter, miniature, changes), overwrite=True)
     return export, RunFolder(export.parent).read_metrics()

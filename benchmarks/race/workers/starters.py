@@ -1,0 +1,41 @@
+"""This package, or its first release, trained from a config."""
+
+import json
+import logging
+from importlib import import_module
+from pathlib import Path
+
+import diffusion_rl
+from benchmarks.race.workers.serving import score, serve
+from diffusion_rl import train
+
+IS_FIRST_RELEASE = "first-release" in diffusion_rl.__file__
+
+
+class Run:
+    task = None
+
+    def __init__(self, job):
+        Run.task = job["task"]
+        self.config = job["settings"]
+        if IS_FIRST_RELEASE and "t5_tokens" in self.config["model"]:  # which had no key for it
+            import_module("diffusion_rl.models.sd3")._T5_TOKENS = self.config["model"].pop("t5_tokens")
+        if self.config["trainer"]["type"] == "reward_backprop":
+            diffusion_rl.reward(differentiable=True)(reward)
+
+    def train(self, epochs):
+        """A run that is extended gets the same weights as an unbroken one."""
+        self.config["train"]["max_steps"] = epochs
+        export = train(diffusion_rl.Config.model_validate(self.config), resume=True)
+        rows = Path(self.config["output_dir"], "metrics.jsonl").read_text().splitlines()
+        return json.loads(rows[-1])["seconds"], export
+
+
+@diffusion_rl.reward
+def reward(images, prompts):
+    return score(Run.task, images, prompts)
+
+
+if __name__ == "__main__":
+    logging.getLogger("diffusion_rl").addHandler(logging.NullHandler())
+    serve(Run)
