@@ -1,3 +1,5 @@
+from itertools import islice
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -68,6 +70,14 @@ def test_a_group_is_scored_as_one_prompt_and_trained_as_one_row(make):
     images, prompts = plugins.seen[-1]
     assert len(images.unique(dim=0)) == 8
     assert [prompt for prompt in batch.inputs.prompts for _ in range(4)] == prompts
+
+
+def test_every_prompt_comes_once_before_any_comes_again(make):
+    prompts = list("abcde")
+    trainer = build(make("branch", data={"prompts": prompts}, train={"batch_size": 8, "micro_batch_size": 8})).trainer
+    drawn = [prompt for update in islice(trainer.updates(0), 5) for prompt in next(update.batches).inputs.prompts]
+    assert sorted(drawn[:5]) == sorted(drawn[5:]) == prompts
+    assert drawn[:5] != drawn[5:]
 
 
 @pytest.mark.parametrize("eta", [0.0, pytest.param(1.0, marks=pytest.mark.slow)])

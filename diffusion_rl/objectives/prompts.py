@@ -1,6 +1,7 @@
 """The prompts of a trainer with rewards."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 
 from diffusion_rl.config.data import PromptsConfig
 from diffusion_rl.config.rewards import RewardConfig
@@ -28,6 +29,12 @@ class Prompts:
         """Random prompts for a rollout, the same in every process."""
         source = generator(self.seed, "prompts", rollout)
         return [self.training[randint(len(self.training), source)] for _ in range(count)]
+
+    def in_turn(self, rollout: int, count: int) -> list[str]:
+        """Like `draw`, but each prompt comes once before any comes again."""
+        shuffled = cache(partial(permutation, len(self.training), self.seed, "prompts in turn"))
+        places = (divmod(index, len(self.training)) for index in range(rollout * count, (rollout + 1) * count))
+        return [self.training[shuffled(lap)[place]] for lap, place in places]
 
     def some(self, prompts: Sequence[str], count: int, purpose: str) -> list[str]:
         """At most `count` different ones of `prompts`, chosen at random and kept in their order."""

@@ -111,7 +111,8 @@ class Rollouts:
 
     def _prompts(self, epoch: int) -> list[str]:
         groups = self.settings.samples_per_epoch // self.group_size
-        return [prompt for prompt in self.prompts.draw(epoch, groups) for _ in range(self.group_size)]
+        draw = self.prompts.in_turn if self.settings.takes_prompts_in_turn else self.prompts.draw
+        return [prompt for prompt in draw(epoch, groups) for _ in range(self.group_size)]
 
     def _samples(self, epoch: int, inner_epoch: int, batch: int) -> list[int]:
         order: Sequence[int] = range(self.settings.samples_per_epoch)

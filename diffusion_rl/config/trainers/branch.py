@@ -16,6 +16,7 @@ class BranchConfig(PolicySettings):
 
     implementation = "diffusion_rl.trainers.branch:BranchTrainer"
     has_scale_free_loss = True
+    takes_prompts_in_turn = True
     longest_stride = 0.1
 
     type: Literal["branch"] = key(REQUIRED, "Reinforcement learning from rewards, with few network passes.")

@@ -1,6 +1,6 @@
 """The settings of trainers that roll out and learn from advantages."""
 
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
@@ -33,6 +33,9 @@ class PromptStatsConfig(Section):
 
 class PolicySettings(RewardedSettings):
     """Rollouts, and how their rewards become advantages."""
+
+    takes_prompts_in_turn: ClassVar[bool] = False
+    """Whether rollouts go through the prompts in shuffled passes, and not at random."""
 
     normalize_rewards: bool | Literal["group"] = key(
         False, "Standardise each reward before the sum: over the rollout, or within each group."
