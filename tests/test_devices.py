@@ -27,7 +27,7 @@ CASES = [
     *(("ddpo", family, FAST) for family in ("pixel", "sdxl", "sd3")),
     ("ddpo", "sd", {}),
     ("reward_backprop", "sd", {"last_steps": 2, "repeats": 1, "hinge": 1}),
-    ("reward_backprop", "sd3", {"random_step": {}}),
+    ("reward_backprop", "sd3", {"random_step": {}, "normalize_gradient": True}),
     ("ddpo", "sd3", {"flow_step": "cps", "normalize_ratio": True}),
     ("nft", "sdxl", {}),
     ("branch", "sd", {}),

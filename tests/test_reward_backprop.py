@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from diffusion_rl import InputError, RunError
+from diffusion_rl import InputError, RunError, reward
 from diffusion_rl.functional.randomness import normal, seeds
 from diffusion_rl.models.model import DiffusionModel
 from tests import plugins
@@ -238,3 +238,17 @@ def test_a_reward_that_fails_in_mid_update_saves_the_update_before(make, monkeyp
         patch.setenv("FAIL_AT", "5")
         train(raw)
     assert_same_run(train(raw, resume=True), unbroken)
+
+
+@reward(differentiable=True)
+def unevenly_scaled_redness(images, prompts):
+    scales = torch.tensor([1e-3 if prompt == "a cat" else 50.0 for prompt in prompts])
+    return scales * plugins.smooth_redness(images, prompts)
+
+
+def test_a_normalised_gradient_ignores_each_images_scale_and_still_raises_the_reward(make):
+    raw = make("reward_backprop", trainer={"normalize_gradient": True}, train={"optimizer": "SGD", "lr": 0.3})
+    even = train(raw, output_dir="even", evaluate={"samples": 8, "metrics": []})
+    uneven = train(raw, trainer={"rewards": [{"type": f"{__name__}:unevenly_scaled_redness"}]})
+    assert_same(weights(uneven), weights(even), 1e-5)
+    assert column(even, "eval/reward_gain")[-1] > 3 * column(even, "eval/reward_gain_stderr")[-1] > 0

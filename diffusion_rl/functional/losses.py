@@ -1,4 +1,4 @@
-"""The supervised denoising loss and its weights."""
+"""The supervised denoising loss and its weights, and other losses on samples."""
 
 import math
 from typing import NamedTuple
@@ -95,3 +95,9 @@ def pixel_log_likelihood(model: Gaussian, x0: Tensor) -> Tensor:
     upper = torch.where(x0 > 0.999, 1, torch.special.ndtr((x0 + 1 / 255 - model.mean) / model.std))
     lower = torch.where(x0 < -0.999, 0, torch.special.ndtr((x0 - 1 / 255 - model.mean) / model.std))
     return (upper - lower).clamp(min=1e-12).log().flatten(1).mean(1)
+
+
+def unit_slope(x: Tensor, gradient: Tensor) -> Tensor:
+    """[B]: mean(x g / rms(g)), a loss that pulls each row of `x` as `gradient` does, but all rows equally hard."""
+    direction = F.normalize(gradient.flatten(1), dim=1)
+    return (x.flatten(1) * direction).sum(1) / direction.shape[1] ** 0.5

@@ -14,6 +14,7 @@ from torch import Generator, Tensor
 
 from diffusion_rl.config.trainers.reward_backprop import RewardBackpropConfig
 from diffusion_rl.functional.batching import chunks
+from diffusion_rl.functional.losses import unit_slope
 from diffusion_rl.functional.randomness import generator, randint_between, seeds
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.objectives.anchor import AnchorPoint
@@ -98,11 +99,16 @@ class RewardBackpropTrainer(RewardedTrainer):
     def loss(self, batch: Unfinished) -> dict[str, Tensor]:
         guided = self.guide(batch.inputs)
         versions = self._finish(guided, batch)
-        images = self.model.decode(torch.cat(versions))
+        latents = torch.cat(versions)
+        scored = latents.detach().requires_grad_() if self.settings.normalize_gradient else latents
+        images = self.model.decode(scored)
         scores = self.rewards.with_gradient(images, batch.inputs.prompts * len(versions), self.recompute)
         scores = scores.unflatten(0, (len(versions), -1))  # [versions, B, rewards]
         reward = scores @ self.rewards.weights.to(scores)
         shortfall = -reward if self.settings.hinge is None else (self.settings.hinge - reward).clamp(min=0)
+        if self.settings.normalize_gradient:
+            (gradient,) = torch.autograd.grad(shortfall.sum(), scored)
+            shortfall = unit_slope(latents, gradient).view_as(shortfall)
 
         terms = {"loss": shortfall.mean(0), "reward/mean": reward[0]}
         terms |= {f"reward/{name}": column for name, column in zip(self.rewards.names, scores[0].T, strict=True)}

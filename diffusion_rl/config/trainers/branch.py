@@ -15,7 +15,6 @@ class BranchConfig(PolicySettings):
     """Steps along the reward's gradient, as it is estimated from a few branches of one trajectory."""
 
     implementation = "diffusion_rl.trainers.branch:BranchTrainer"
-    has_scale_free_loss = True
     takes_prompts_in_turn = True
     longest_stride = 0.1
 
@@ -31,6 +30,10 @@ class BranchConfig(PolicySettings):
     tail_steps: Count = key(1, "Finish each branch in at most so many steps.")
     anchor_weight: NonNegative = key(0.03, f"{ANCHOR_WEIGHT} `drift_budget` may raise it.", resumable=True)
     drift_check_every: Count = key(5, DRIFT_CHECK_EVERY, resumable=True)
+
+    @property
+    def has_scale_free_loss(self) -> bool:
+        return True
 
     def latest_of(self, steps: int) -> int:
         return (steps - 1) // 2 if self.latest is None else self.latest

@@ -35,6 +35,9 @@ class RewardBackpropConfig(RewardedSettings):
     random_step: RandomStepConfig | None = key(
         None, "Instead, stop each image at a random step and score that step's estimate of it (ReFL)."
     )
+    normalize_gradient: bool = key(
+        False, "Give every image's gradient the same length, so that the reward's scale does not matter."
+    )
     hinge: float | None = key(None, "An image whose reward is above this is pushed no further.", resumable=True)
     anchor_weight: NonNegative = key(0.5, ANCHOR_WEIGHT, resumable=True)
     checkpoint_rewards: bool | None = key(
@@ -55,6 +58,10 @@ class RewardBackpropConfig(RewardedSettings):
             if reward.is_offloaded:
                 raise ValueError(f"the reward {reward.label} cannot be offloaded, because every update uses it")
         return self
+
+    @property
+    def has_scale_free_loss(self) -> bool:
+        return self.normalize_gradient
 
     def checkpoints_rewards(self, unet: UNetConfig) -> bool:
         return unet.gradient_checkpointing if self.checkpoint_rewards is None else self.checkpoint_rewards

@@ -23,8 +23,6 @@ class RewardedSettings(TrainerSettings):
 
     rolls_out = True
     needs_trained_model = True
-    has_scale_free_loss: ClassVar[bool] = False
-    """Whether one `anchor_weight` suits every reward, so that a drift budget starts from it."""
     longest_stride: ClassVar[float] = 0.05
     """The share of a drift budget by which one update may move the median picture."""
 
@@ -37,6 +35,11 @@ class RewardedSettings(TrainerSettings):
     )
     drift_check_every: Count = key(1, DRIFT_CHECK_EVERY, resumable=True)
     anchor_weight: NonNegative = key(0.0, ANCHOR_WEIGHT, resumable=True)
+
+    @property
+    def has_scale_free_loss(self) -> bool:
+        """Whether one `anchor_weight` suits every reward, so that a drift budget starts from it."""
+        return False
 
     @model_validator(mode="after")
     def _one_way_to_anchor(self) -> Self:
