@@ -3,8 +3,10 @@
 from functools import cache
 from typing import NamedTuple
 
+import diffusers
 import torch
 import torch.nn.functional as F
+import transformers
 
 from benchmarks import mini_sd
 from benchmarks.miniatures import Miniature
@@ -61,6 +63,9 @@ def verdict(task, images, start):
 
 class Judge:
     def __init__(self, model, task, seed):
+        for library in (diffusers, transformers):
+            library.utils.logging.set_verbosity_error()
+            library.utils.logging.disable_progress_bar()
         self.miniature, self.task, self.seed = Miniature(model), TASKS[task], seed
         self.start = self.draw(None)
 
