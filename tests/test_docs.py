@@ -50,7 +50,9 @@ def test_commands_exist_and_parse(page, monkeypatch, tmp_path):
         elif found := re.match(r"make ([\w-]+)", line):
             assert f"\n{found[1]}:" in Path("Makefile").read_text()
         elif found := re.match(r"python (?:-m ([\w.]+)|(\S+))", line):
-            assert Path(found[2] or f"{found[1].replace('.', '/')}.py").exists()
+            module = (found[1] or "").replace(".", "/")
+            files = [found[2]] if found[2] else [f"{module}.py", f"{module}/__main__.py"]
+            assert any(Path(file).exists() for file in files)
 
 
 @each_page
