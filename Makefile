@@ -3,9 +3,6 @@ BIN := .venv/bin
 READY := .venv/.installed
 QUANTIZERS := .venv/.quantizers
 
-# The benchmark imports torch itself, so the command line does not bind its threads.
-bench: export OMP_PROC_BIND ?= true
-
 .PHONY: install demo demo-stages test test-all lint check-configs generated bench gpu-check
 
 install: $(READY)
@@ -46,7 +43,7 @@ generated: $(READY)
 	$(BIN)/python scripts/config_reference.py > docs/configuration-keys.md
 
 bench: $(READY)
-	$(BIN)/python -m benchmarks.run $(ARGS)
+	$(BIN)/python -m benchmarks.race $(ARGS)
 
 gpu-check: $(QUANTIZERS)
 	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu_check $(ARGS)

@@ -1,5 +1,1 @@
-"""Speed and memory measurements. `make bench` runs them; docs/performance.md has the results."""
-
-import os
-
-CORES = os.sched_getaffinity(0)  # read before torch is imported
+"""The commands behind the manual's figures."""

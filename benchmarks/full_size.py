@@ -25,7 +25,7 @@ SHAPES = json.loads(Path(__file__).with_name("shapes.json").read_text())
 STARTERS = [
     *("ddpo_aesthetic", "ddpo_aesthetic_fast", "ddpo_aesthetic_full", "ddpo_compressibility", "ddpo_alignment"),
     *("reward_backprop_aesthetic", "sft_lora", "sft_vpred", "dreambooth", "textual_inversion", "dpo_pickapic"),
-    *("sft_sdxl", "ddpo_sdxl", "ddpo_sd3", "nft_sd3"),
+    *("rl_aesthetic", "sft_sdxl", "ddpo_sdxl", "ddpo_sd3", "nft_sd3"),
     *(f"{kind}_{family}" for family in ("klein", "z_image", "flux", "qwen_image") for kind in ("rl", "sft")),
 ]
 _SHARED_FROM = 2e9
@@ -129,6 +129,8 @@ def shortened(starter, folder, small=False):
         changes["trainer"] |= {"samples_per_epoch": updates * batch, "group_size": trainer["group_size"] and 2}
     if trainer.get("window"):
         changes["trainer"]["window"] = {"earliest": 0, "latest": 0, "tail_steps": 1}
+    if trainer["type"] == "branch":
+        changes["trainer"] |= {"latest": 0, "tail_steps": 1}
     if trainer.get("drift_budget"):  # whose probes are slow, and need no more memory than a rollout
         changes["trainer"] |= {"drift_budget": None, "anchor_weight": 0.1}
     if trainer.get("prior"):

@@ -1,7 +1,12 @@
-"""Samples a second of `sft` with LoRA and of `textual_inversion`, against a plain diffusers loop."""
+"""Samples a second of `sft` with LoRA and of `textual_inversion`, against a plain diffusers loop.
 
+python -m benchmarks.supervised
+"""
+
+import logging
 import time
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 
 import peft
@@ -11,9 +16,11 @@ from diffusers import DDPMScheduler, StableDiffusionPipeline
 
 import diffusion_rl
 from benchmarks.mini_sd import tinted_fashion, write_folder
+from benchmarks.miniatures import Miniature
 from diffusion_rl.io.run_folder import RunFolder
+from diffusion_rl.run.environment import keep_freed_memory
 
-PICTURES, BATCH, UPDATES = 32, 8, 60
+PICTURES, BATCH, UPDATES, REPEATS = 32, 8, 60, 3
 
 
 def ours(model, images, captions, tokens):
@@ -59,10 +66,18 @@ def plain(model, images, captions, tokens):
     return time.perf_counter() - started
 
 
-def throughput(model, repeats):
-    data, results = tinted_fashion(PICTURES), {}
+def main():
+    logging.getLogger("diffusion_rl").addHandler(logging.NullHandler())
+    keep_freed_memory()
+    model, data = str(Miniature("sd").path), tinted_fashion(PICTURES)
     for name, tokens in (("sft", False), ("textual_inversion", True)):
-        for _ in range(repeats):
-            for side, loop in (("ours", ours), ("plain", plain)):
-                results.setdefault(f"{name}, {side}", []).append(UPDATES * BATCH / loop(model, *data, tokens))
-    return results
+        rates = {ours: [], plain: []}
+        for _ in range(REPEATS):
+            for loop, own in rates.items():
+                own.append(UPDATES * BATCH / loop(model, *data, tokens))
+        for loop, own in rates.items():
+            print(f"{name}, {loop.__name__}: {median(own):.0f} ({min(own):.0f} to {max(own):.0f})", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -25,7 +25,7 @@ LOOKS = Looks(seed=10**6, first=5, growth=1.8)
 def _patience(entry):
     """Seconds of training on one core, after which a run is given up."""
     if entry.contender == "TRL DDPO":
-        return 1000
+        return 400
     return {"sd": 90, "sd3": 45}[entry.model]
 
 

@@ -35,7 +35,7 @@ def _windows(*rows):
 
 
 CONTENDERS = {
-    "branch_small": Contender("ours", ["sd", "sd3"], [{}], "branch_small"),
+    "rl_small": Contender("ours", ["sd", "sd3"], [{}], "rl_small"),
     "first release": Contender(
         "released",
         ["sd", "sd3"],
@@ -141,4 +141,4 @@ class Entry(NamedTuple):
         }
         # No contender's own evaluation is run.
         unwatched = {"watch": False, "train": {"export_best": None}} if contender.environment == "ours" else {}
-        return starter_config(contender.starter, Miniature(self.model), changes, unwatched, self.settings)
+        return starter_config(contender.starter, Miniature(self.model), self.settings, changes, unwatched)

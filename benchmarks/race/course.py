@@ -12,6 +12,7 @@ from benchmarks.race.environments import Worker
 from benchmarks.race.judge import Judge, Verdict, verdict
 
 LEAST_GROWTH = 1.25
+COUNTS = ("queries", "forward", "backward")
 START = {"epochs": 0, "seconds": 0.0, "progress": 0.0, "variety": 1.0, "distance": 1.0}
 
 _judge = cache(Judge)
@@ -76,7 +77,8 @@ def run_course(entry, looks, patience):
             reply = worker.ask(**request)
             images = judge.draw(reply["lora"])
             judged = verdict(judge.task, images, judge.start)
-            look = {"epochs": request["epochs"], "seconds": reply["seconds"], **judged._asdict()}
+            costs = {name: reply[name] for name in ("seconds", *COUNTS)}
+            look = {"epochs": request["epochs"], **costs, **judged._asdict()}
             curve.append(look)
             if arrival(curve) or is_spoilt(look) or look["seconds"] >= patience:
                 return curve, judge.start, images

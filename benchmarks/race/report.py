@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from benchmarks.race.contenders import CONTENDERS
-from benchmarks.race.course import arrival
+from benchmarks.race.course import COUNTS, arrival
 from benchmarks.race.results import path_of
 from benchmarks.race.tasks import TASKS
 from diffusion_rl.io.images import labelled
@@ -51,7 +51,7 @@ def table(standings):
                 ours = standing
             entry = standing.entry
             place = [MODELS[entry.model], entry.task] if standing is heat[0] else ["", ""]
-            counts = [_count(standing, name) for name in ("queries", "forward", "backward")]
+            counts = [_count(standing, name) for name in COUNTS]
             seconds = [standing.seconds_text(), _times(standing, ours)]
             rows.append([*place, entry.contender, *seconds, *counts, f"{standing.pace['memory']:.0f}"])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)

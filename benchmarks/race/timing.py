@@ -7,11 +7,12 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 from benchmarks.race.contenders import CONTENDERS
+from benchmarks.race.course import COUNTS
 from benchmarks.race.environments import Worker
 from benchmarks.race.results import path_of
 
 REPEATS = 3
-COSTS = ("seconds", "queries", "forward", "backward")
+COSTS = ("seconds", *COUNTS)
 
 
 def pace(entry, epochs):

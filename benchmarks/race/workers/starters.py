@@ -2,6 +2,7 @@
 
 import json
 import logging
+import time
 from importlib import import_module
 from pathlib import Path
 
@@ -14,9 +15,11 @@ IS_FIRST_RELEASE = "first-release" in diffusion_rl.__file__
 
 class Run:
     task = None
+    budget_seconds = 0.0
 
     def __init__(self, job):
         Run.task = job["task"]
+        Run.budget_seconds = 0.0
         self.config = job["settings"]
         if IS_FIRST_RELEASE and "t5_tokens" in self.config["model"]:  # which had no key for it
             import_module("diffusion_rl.models.sd3")._T5_TOKENS = self.config["model"].pop("t5_tokens")
@@ -28,7 +31,20 @@ class Run:
         self.config["train"]["max_steps"] = epochs
         export = train(diffusion_rl.Config.model_validate(self.config), resume=True)
         rows = Path(self.config["output_dir"], "metrics.jsonl").read_text().splitlines()
-        return json.loads(rows[-1])["seconds"], export
+        return json.loads(rows[-1])["seconds"] + Run.budget_seconds, export
+
+
+def _time_budget_start():
+    """A drift budget draws its seeds before the first update, which a run's own clock leaves out."""
+    budget = import_module("diffusion_rl.objectives.budget").DriftBudget
+    start = budget.__init__
+
+    def timed(*arguments):
+        started = time.perf_counter()
+        start(*arguments)
+        Run.budget_seconds = time.perf_counter() - started
+
+    budget.__init__ = timed
 
 
 @diffusion_rl.reward
@@ -38,4 +54,6 @@ def reward(images, prompts):
 
 if __name__ == "__main__":
     logging.getLogger("diffusion_rl").addHandler(logging.NullHandler())
+    if not IS_FIRST_RELEASE:
+        _time_budget_start()
     serve(Run)
