@@ -19,7 +19,7 @@ from diffusion_rl.functional.batching import chunks
 from diffusion_rl.io.images import save_png
 
 CHOSEN = Path(__file__).with_name("chosen.jsonl")
-LOOKS = Looks(seed=10**6, first=5, growth=1.8)
+LOOKS = Looks(seed=10**6, first=8, growth=2)
 
 
 def _patience(entry):
