@@ -60,7 +60,7 @@ class BranchTrainer(PolicyTrainer):
         x = torch.stack([kept[sample]["fork"] for sample in firsts]).to(device)
         positions = [int(kept[sample]["position"]) for sample in firsts]
         gradients = torch.stack([gradient(samples) for samples in groups]).to(device)
-        sizes = torch.tensor([len(samples) for samples in groups], device=device)
+        sizes = torch.tensor([len(samples) for samples in groups]).to(device)
         anchor = self.anchor.at(self.guide(inputs), x, positions) if self.anchor else None
         return Forks(inputs, x, positions, gradients, sizes, anchor)
 
