@@ -4,7 +4,7 @@ import atexit
 import math
 from functools import cache
 from itertools import pairwise
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import NamedTuple
 
 from benchmarks.race.contenders import CONTENDERS
@@ -12,6 +12,8 @@ from benchmarks.race.environments import Worker
 from benchmarks.race.judge import Judge, Verdict, verdict
 
 LEAST_GROWTH = 1.25
+# A look that finds this much of the goal's gain came too late to say when, or how well, the goal was reached.
+OVERSHOOT = 1.5
 COUNTS = ("queries", "forward", "backward")
 START = {"epochs": 0, "seconds": 0.0, "progress": 0.0, "variety": 1.0, "distance": 1.0}
 
@@ -66,11 +68,15 @@ def _next_look(look, greatest_growth, patience):
     return math.ceil(look["epochs"] * growth)
 
 
+def _has_overshot(before, after):
+    return before["progress"] < 1 and after["progress"] > OVERSHOOT and after["epochs"] - before["epochs"] > 1
+
+
 def run_course(entry, looks, patience):
     """Returns its looks, and the pictures of the first and the last. Their seconds are rough: other runs go on."""
     judge = _judge(entry.model, entry.task, looks.seed)
     worker = _worker(CONTENDERS[entry.contender].environment)
-    curve = [START]
+    curve, stride = [START], math.inf
     with TemporaryDirectory() as folder:
         request = {"job": entry.job(folder), "epochs": looks.first}
         while True:
@@ -79,7 +85,13 @@ def run_course(entry, looks, patience):
             judged = verdict(judge.task, images, judge.start)
             costs = {name: reply[name] for name in ("seconds", *COUNTS)}
             look = {"epochs": request["epochs"], **costs, **judged._asdict()}
+            if _has_overshot(curve[-1], look):  # so the same run is made again, with closer looks
+                stride = math.ceil((look["epochs"] - curve[-1]["epochs"]) / 4)
+                request = {"job": entry.job(mkdtemp(dir=folder)), "epochs": curve[-1]["epochs"] + stride}
+                continue
             curve.append(look)
             if arrival(curve) or is_spoilt(look) or look["seconds"] >= patience:
                 return curve, judge.start, images
-            request = {"epochs": _next_look(look, looks.growth, patience)}
+            if look["progress"] >= 1:
+                stride = math.inf
+            request = {"epochs": min(_next_look(look, looks.growth, patience), look["epochs"] + stride)}
