@@ -68,11 +68,11 @@ def chart(standings):
         seconds = [look["epochs"] * standing.pace["seconds"] for look in curve]
         (lines[entry.contender],) = axes.plot(seconds, [look["progress"] for look in curve], ".-", color=colour)
         if point := arrival(standing.curves[standing.middle]):
-            axes.plot(point["epochs"] * standing.pace["seconds"], point["progress"], "*", color=colour, markersize=14)
+            axes.plot(point["epochs"] * standing.pace["seconds"], 1, "*", color=colour, markersize=14)
         axes.set(title=f"{MODELS[entry.model]}: {entry.task}", xscale="log", xlim=(0.3, 1500), ylim=(-0.2, 1.6))
     for axes in panels.flat:
         axes.axhline(1, color="grey", linestyle="--", linewidth=1)
-    figure.supxlabel("Seconds of training. A star is the goal reached with enough quality.", fontsize="medium")
+    figure.supxlabel("Seconds of training. A star marks when the gain was reached with enough quality.", fontsize="medium")
     figure.supylabel("Gain, as a share of the goal", fontsize="medium")
     figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=len(lines), frameon=False)
     return figure
