@@ -72,7 +72,8 @@ def chart(standings):
         axes.set(title=f"{MODELS[entry.model]}: {entry.task}", xscale="log", xlim=(0.3, 1500), ylim=(-0.2, 1.6))
     for axes in panels.flat:
         axes.axhline(1, color="grey", linestyle="--", linewidth=1)
-    figure.supxlabel("Seconds of training. A star marks when the gain was reached with enough quality.", fontsize="medium")
+    caption = "Seconds of training. A star marks when the gain was reached with enough quality."
+    figure.supxlabel(caption, fontsize="medium")
     figure.supylabel("Gain, as a share of the goal", fontsize="medium")
     figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=len(lines), frameon=False)
     return figure
