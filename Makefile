@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 QUANTIZERS := .venv/.quantizers
 
-.PHONY: install demo demo-stages test test-all lint check-configs generated bench gpu-check
+.PHONY: install demo demo-stages test test-sharding test-all lint check-configs generated bench gpu-check
 
 install: $(READY)
 
@@ -24,6 +24,9 @@ demo-stages: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not slow'
+
+test-sharding: $(READY)
+	$(BIN)/python -m pytest -q tests/test_sharding.py::test_two_processes_sharded_or_not_equal_one
 
 test-all: test $(QUANTIZERS)
 	$(BIN)/python -m pytest -q -m slow
