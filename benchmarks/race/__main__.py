@@ -5,13 +5,11 @@ import json
 import os
 from pathlib import Path
 
-from benchmarks import classifiers
-from benchmarks.miniatures import Miniature
 from benchmarks.race import report
 from benchmarks.race.contenders import CONTENDERS, Entry
 from benchmarks.race.course import Looks
 from benchmarks.race.environments import FLOW_FACTORY, install
-from benchmarks.race.results import RESULTS, curves
+from benchmarks.race.results import RESULTS, curves, prepare
 from benchmarks.race.standings import Standing
 from benchmarks.race.tasks import TASKS
 from benchmarks.race.tuning import tune
@@ -55,10 +53,7 @@ def _arguments():
 
 def main():
     arguments = _arguments()
-    for model in report.MODELS:
-        Miniature(model)
-    for build in (classifiers.convolutional, classifiers.dense):
-        classifiers.trained(build)
+    prepare()
     for name in arguments.contenders:
         install(CONTENDERS[name].environment, arguments.flow_factory)
     if arguments.tune:

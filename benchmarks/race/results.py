@@ -8,13 +8,22 @@ from functools import partial
 from multiprocessing import get_context
 from unittest.mock import patch
 
-from benchmarks.miniatures import FOLDER
+from benchmarks import classifiers
+from benchmarks.miniatures import FOLDER, Miniature
 from benchmarks.race.course import arrival, best_progress, run_course
 from benchmarks.race.rewards import PROMPTS
 from diffusion_rl.io.images import grid, save_png
 
 RESULTS = FOLDER / "race"
 SHOWN_SEEDS = 4
+
+
+def prepare():
+    """Train the networks that runs share, before any go side by side."""
+    for model in ("sd", "sd3"):
+        Miniature(model)
+    for build in (classifiers.convolutional, classifiers.dense):
+        classifiers.trained(build)
 
 
 def path_of(entry, suffix):
