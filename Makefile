@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 QUANTIZERS := .venv/.quantizers
 
-.PHONY: install demo demo-stages test test-sharding test-all lint check-configs generated bench gpu-check
+.PHONY: install demo demo-stages test test-long test-all lint check-configs generated bench gpu-check
 
 install: $(READY)
 
@@ -23,12 +23,12 @@ demo-stages: $(READY)
 	$(BIN)/python train.py --config configs/pipeline_small.json --overwrite
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not slow'
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not long and not slow'
 
-test-sharding: $(READY)
-	$(BIN)/python -m pytest -q tests/test_sharding.py::test_two_processes_sharded_or_not_equal_one
+test-long: $(READY)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'long and not slow'
 
-test-all: test $(QUANTIZERS)
+test-all: test test-long $(QUANTIZERS)
 	$(BIN)/python -m pytest -q -m slow
 
 lint: $(READY)

@@ -67,6 +67,7 @@ def test_the_stand_in_catches_a_tensor_left_on_the_cpu():
         torch.ones(2, device="meta") * torch.ones(2)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "family", "options"),
     [

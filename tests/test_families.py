@@ -39,6 +39,7 @@ PAIRS = [
 ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("trainer", "family"), PAIRS)
 def test_the_export_gives_the_trainers_image_in_a_stock_pipeline(make, built, trainer, family):
     raw = make(trainer, family, sample=FOUR_STEPS, train={"max_steps": 2, "lr": 0.05})

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from tests import golden
 from tests.helpers import assert_same, assert_same_image, distance, open_model, our_image, weights
 
+pytestmark = pytest.mark.long
 each_case = pytest.mark.parametrize("case", golden.CASES)
 
 

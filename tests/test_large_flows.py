@@ -29,6 +29,7 @@ from tests.helpers import (
 )
 from tests.tiny import LARGE_FLOWS
 
+pytestmark = pytest.mark.long
 each_family = pytest.mark.parametrize("family", LARGE_FLOWS)
 
 

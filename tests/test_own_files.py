@@ -178,6 +178,7 @@ def random_layout(quick, finished, chance):
     return raw, foreign
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
 def test_foreign_files_survive_every_mix_of_flags(quick, finished, seed):
     chance, trained = random.Random(seed), set()

@@ -63,7 +63,7 @@ def assert_like_one_process(cases, processes=2):
     return result
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_processes_sharded_or_not_equal_one(uneven, built):
     adam = {"optimizer": {"type": "AdamW", "eps": 0.1}, "lr": 0.01}
     raw = uneven("ddpo", unet={"lora": None}, sample={"steps": 4}, trainer={"drift_budget": None}, train=adam)
