@@ -9,7 +9,7 @@ from benchmarks.race import report
 from benchmarks.race.contenders import CONTENDERS, Entry
 from benchmarks.race.course import Looks
 from benchmarks.race.environments import FLOW_FACTORY, install
-from benchmarks.race.results import RESULTS, curves, prepare
+from benchmarks.race.results import RESULTS, curves, train_shared_networks
 from benchmarks.race.standings import Standing
 from benchmarks.race.tasks import TASKS
 from benchmarks.race.tuning import tune
@@ -53,7 +53,7 @@ def _arguments():
 
 def main():
     arguments = _arguments()
-    prepare()
+    train_shared_networks()
     for name in arguments.contenders:
         install(CONTENDERS[name].environment, arguments.flow_factory)
     if arguments.tune:

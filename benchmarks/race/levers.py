@@ -9,7 +9,7 @@ from statistics import median
 
 from benchmarks.race.contenders import Entry
 from benchmarks.race.course import COUNTS, Looks, arrival
-from benchmarks.race.results import curves, prepare
+from benchmarks.race.results import curves, train_shared_networks
 from benchmarks.race.tasks import HELD_OUT, TASKS
 from benchmarks.race.tuning import LOOKS, SEED
 from diffusion_rl.functional.batching import chunks
@@ -59,7 +59,7 @@ def _row(lever, own_curves):
 
 
 def main():
-    prepare()
+    train_shared_networks()
     heats = [(task, seed) for task in TASKS if task != HELD_OUT for seed in (SEED, SEED + 1)]
     entries = [Entry("rl_small", "sd3", task, changes, seed) for changes in LEVERS.values() for task, seed in heats]
     found = curves(entries, lambda _: PATIENCE, Looks(LOOKS.seed, first=12, growth=2), len(os.sched_getaffinity(0)))

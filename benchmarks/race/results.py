@@ -18,8 +18,8 @@ RESULTS = FOLDER / "race"
 SHOWN_SEEDS = 4
 
 
-def prepare():
-    """Train the networks that runs share, before any go side by side."""
+def train_shared_networks():
+    """Call this before any run starts, because runs go side by side and expect these files to exist."""
     for model in ("sd", "sd3"):
         Miniature(model)
     for build in (classifiers.convolutional, classifiers.dense):
