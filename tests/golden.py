@@ -1,7 +1,7 @@
-"""Short runs of every released trainer, recorded with release 436457a.
+"""Short runs of every released trainer, recorded with the releases 436457a and b329789.
 
 Each folder of fixtures/golden holds a run that was stopped after update 3, and the weights and log of the same run
-at update 6. They were written by `python -m tests.golden` at that release, and must never be written again.
+at update 6. They were written by `python -m tests.golden` at their release, and must never be written again.
 """
 
 import shutil
@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 
 import diffusion_rl
 from tests import tiny
-from tests.helpers import ROOT, write_pictures
+from tests.helpers import ROOT, write_pairs, write_pictures
 
 FOLDER = ROOT / "tests/fixtures/golden"
 STOP, END = 3, 6
@@ -33,7 +33,7 @@ DDPO = {"type": "ddpo", "rewards": [BRIGHTNESS], "samples_per_epoch": 8, "clip_r
 TOKEN = {"type": "textual_inversion", "tokens": [{"placeholder": "<x>", "initializer": "dog"}], "templates": "object"}
 BLOCKS = {"widths": [8], "heads": 2}
 
-CASES = {
+FIRST_RELEASE = {
     "ddpo": {
         "model": {"pretrained": "sd"},
         "unet": LORA,
@@ -103,10 +103,52 @@ CASES = {
     },
 }
 
+ROLLOUTS = {"rewards": [BRIGHTNESS], "samples_per_epoch": 8}
+WATCH = {"every_steps": 2, "seeds": 2, "steps": 2}
+KID = {"samples": 4, "metrics": ["kid"], "features": "classifier", "every_steps": 2}
+
+# These are whole run folders, with their ledgers.
+SECOND_RELEASE = {
+    "branch-budget": {
+        "model": {"pretrained": "sd"},
+        "unet": LORA,
+        "data": PROMPTS,
+        "trainer": ROLLOUTS | {"type": "branch", "drift_budget": 0.05, "drift_check_every": 2},
+        "train": SGD | {"lr": 10.0, "ema": True, "export_best": True},
+        "watch": WATCH,
+    },
+    "nft": {
+        "model": {"pretrained": "sd3"},
+        "unet": LORA,
+        "data": PROMPTS,
+        "trainer": ROLLOUTS | {"type": "nft", "group_size": 4, "old_decay_rate": 0.1},
+        "train": ADAM,
+        "watch": WATCH,
+        "evaluate": KID | {"max_drift": 1000.0},
+    },
+    "reward_backprop": {
+        "model": {"pretrained": "sd"},
+        "unet": LORA,
+        "data": PROMPTS,
+        "trainer": {"type": "reward_backprop", "rewards": [{"type": "tests.plugins:smooth_redness"}], "last_steps": 2},
+        "train": ADAM,
+        "watch": WATCH,
+    },
+    "dpo": {
+        "model": {"pretrained": "sd"},
+        "unet": LORA,
+        "data": {"type": "pairs", "path": "pairs", "splits": {"train": 0.8, "val": 0.2}},
+        "trainer": {"type": "dpo", "beta": 20},
+        "train": ADAM,
+    },
+}
+CASES = FIRST_RELEASE | SECOND_RELEASE
+
 
 def write_inputs(folder):
     """The tiny models, with weights that depend on their names alone, and the pictures."""
     write_pictures(folder / "pictures", 10, size=(24, 16))
+    write_pairs(folder / "pairs", 10)
     for name in MODELS:
         getattr(tiny, name)(folder / name)
         for path in (folder / name).rglob("*.safetensors"):
@@ -134,24 +176,17 @@ def record(case):
     target = FOLDER / case
     target.mkdir()
     train(case, STOP)
-    shutil.copytree("run/checkpoints/step-00000003", target / "run/checkpoints/step-00000003")
-    for name in ("config.json", "metrics.jsonl", "checkpoints/start.safetensors"):
-        shutil.copy(Path("run", name), target / "run" / name)
-    if case in ("sft", "textual_inversion"):
-        shutil.copytree("run/export", target / "run/export")
-    if Path("class").exists():
-        shutil.copytree("class", target / "class")
+    shutil.copytree("run", target / "run", ignore=shutil.ignore_patterns(".lock"))
     train(case, END, resume=True)
     for name in ("weights", "average"):
         for path in Path("run/checkpoints/step-00000006").glob(f"{name}.safetensors"):
             shutil.copy(path, target)
     shutil.copy("run/metrics.jsonl", target)
     shutil.rmtree("run")
-    shutil.rmtree("class", ignore_errors=True)
 
 
 if __name__ == "__main__":
     with TemporaryDirectory() as scratch, chdir(scratch):
         write_inputs(Path(scratch))
-        for name in sys.argv[1:] or CASES:
+        for name in sys.argv[1:]:
             record(name)
