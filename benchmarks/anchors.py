@@ -8,7 +8,7 @@ import logging
 from benchmarks.budget import TASKS, draw, judge
 from benchmarks.miniatures import FOLDER, Miniature, train
 from diffusion_rl.io.images import grid, labelled, save_png
-from diffusion_rl.run.environment import keep_freed_memory
+from diffusion_rl.training.environment import keep_freed_memory
 
 HOLDS = [
     {},

@@ -18,8 +18,8 @@ from benchmarks import classifiers, mini_sd
 from benchmarks.miniatures import FOLDER, Miniature, train
 from diffusion_rl.functional import pictures
 from diffusion_rl.io.images import encode, grid, labelled, save_png, to_pil
-from diffusion_rl.io.run_folder import RunFolder
-from diffusion_rl.run.environment import keep_freed_memory
+from diffusion_rl.runs.folder import RunFolder
+from diffusion_rl.training.environment import keep_freed_memory
 from scripts.fashion_shards import ITEMS
 
 STARTER = diffusion_rl.load_config("rl_small")

@@ -15,11 +15,11 @@ from PIL import Image
 from tokenizers.pre_tokenizers import ByteLevel
 
 from diffusion_rl import Config, load_config, reward
-from diffusion_rl.config.root import as_json, merge
+from diffusion_rl.config.stage import as_json, merge
 from diffusion_rl.models import loading
 from diffusion_rl.models.source import Source
-from diffusion_rl.models.text.clip import clip_tokenizer
-from diffusion_rl.run import build
+from diffusion_rl.models.text import clip_tokenizer
+from diffusion_rl.training import build
 
 SHAPES = json.loads(Path(__file__).with_name("shapes.json").read_text())
 STARTERS = [

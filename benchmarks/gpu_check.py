@@ -19,8 +19,8 @@ import diffusers
 import torch
 
 from benchmarks import full_size
+from diffusion_rl.commands.trial import trial
 from diffusion_rl.parallel.precision import has_bf16
-from diffusion_rl.run.trial import trial
 
 HEADER = """\
 | Starter | Compiled | Precision | Peak, GiB | Images and steps | Seconds an update | First `clip_fraction` |

@@ -23,17 +23,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import full_size
-from diffusion_rl.engine.ema import Ema
-from diffusion_rl.engine.optimizer import Optimizer
-from diffusion_rl.functional.randomness import seeds
+from diffusion_rl.functional.randomness import generators_for
 from diffusion_rl.models import placement
-from diffusion_rl.models.quantization import frozen_linear_layers
-from diffusion_rl.models.text.language import LanguageEncoder
+from diffusion_rl.models.placement import frozen_linear_layers
+from diffusion_rl.models.sampler import generate
+from diffusion_rl.models.text import LanguageEncoder
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.parallel.strategy import Replicated
 from diffusion_rl.rewards import collection
-from diffusion_rl.run.build import prepare_trainer
-from diffusion_rl.sampling.images import generate
+from diffusion_rl.training.build import prepare_trainer
+from diffusion_rl.training.optimizer import Optimizer
+from diffusion_rl.training.state import Ema
 
 aten = torch.ops.aten
 GPU = torch.device("cuda:0")
@@ -190,7 +190,9 @@ def estimate(starter):
         for batch in islice(next(trainer.updates(0)).batches, 1):
             backward(trainer.loss(batch)["loss"].sum())
         inputs = next(trainer.held_out(config.sample.previews))
-        generate(trainer.model, config.sample.model_copy(update={"steps": 1}), inputs, seeds(range(len(inputs))))
+        generate(
+            trainer.model, config.sample.model_copy(update={"steps": 1}), inputs, generators_for(range(len(inputs)))
+        )
         return resting / 2**30, gpu.peak / 2**30, str(trainer.model.dtype).removeprefix("torch.")
 
 

@@ -13,7 +13,7 @@ import torch
 from benchmarks import classifiers, mini_sd
 from benchmarks.miniatures import FOLDER, Miniature, train
 from diffusion_rl.io.images import grid, labelled, save_png, to_pil
-from diffusion_rl.run.environment import keep_freed_memory
+from diffusion_rl.training.environment import keep_freed_memory
 from scripts.fashion_shards import ITEMS, read_fashion
 
 PROMPTS = [f"a {tint} {item}" for tint, item in product(mini_sd.TINTS, ITEMS)]

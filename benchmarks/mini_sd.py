@@ -12,7 +12,7 @@ from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNe
 import diffusion_rl
 from diffusion_rl.config.model import TextEncoderConfig
 from diffusion_rl.io.images import to_pil
-from diffusion_rl.models.text.clip import ClipEncoder
+from diffusion_rl.models.text import ClipEncoder
 from diffusion_rl.parallel.precision import has_bf16
 from scripts.fashion_shards import ITEMS, read_fashion
 

@@ -14,7 +14,7 @@ from transformers import CLIPTextConfig, CLIPTextModelWithProjection
 
 import diffusion_rl
 from benchmarks.mini_sd import PICTURES, tinted_fashion, write_folder
-from diffusion_rl.models.text.clip import clip_tokenizer
+from diffusion_rl.models.text import clip_tokenizer
 
 CLIP_TOKENS, CLIP_WIDTH = 8, 16
 # It has no T5, whose place is taken by zeros. Few of those are far cheaper than a stock pipeline's 256.

@@ -10,8 +10,8 @@ import diffusion_rl
 from benchmarks import mini_sd, mini_sd3
 from diffusion_rl.config.loading import STARTER_CONFIGS
 from diffusion_rl.config.parsing import read_json
-from diffusion_rl.config.root import merge
-from diffusion_rl.io.run_folder import RunFolder
+from diffusion_rl.config.stage import merge
+from diffusion_rl.runs.folder import RunFolder
 
 FOLDER = Path("runs/bench")
 

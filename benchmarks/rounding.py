@@ -21,11 +21,11 @@ from torch.utils._pytree import tree_map_only
 
 from benchmarks import full_size
 from diffusion_rl import load_config
-from diffusion_rl.config.root import as_json
+from diffusion_rl.config.stage import as_json
 from diffusion_rl.parallel import precision
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.parallel.strategy import Replicated
-from diffusion_rl.run.build import prepare_trainer
+from diffusion_rl.training.build import prepare_trainer
 
 PRODUCTS = {F.linear, F.conv2d, F.scaled_dot_product_attention}
 NORMS = {F.group_norm, F.layer_norm}
@@ -50,7 +50,7 @@ class GpuArithmetic(TorchFunctionMode):
 
 def choice_on_a_gpu(config):
     with patch.object(precision, "has_bf16", lambda _: True):
-        needs_digits = config.trainer_settings.is_upset_by_rounding(config)
+        needs_digits = config.trainer_settings.avoids_bf16(config)
         return precision.choose_dtype(config.train.precision, torch.device("cuda"), needs_digits=needs_digits)
 
 

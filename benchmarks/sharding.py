@@ -19,8 +19,8 @@ import diffusers
 import torch
 
 import diffusion_rl
-from diffusion_rl.engine.optimizer import Optimizer
-from diffusion_rl.parallel.shards import own_part
+from diffusion_rl.parallel.strategy import own_part
+from diffusion_rl.training.optimizer import Optimizer
 from tests import tiny
 
 

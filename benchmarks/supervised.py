@@ -17,8 +17,8 @@ from diffusers import DDPMScheduler, StableDiffusionPipeline
 import diffusion_rl
 from benchmarks.mini_sd import tinted_fashion, write_folder
 from benchmarks.miniatures import Miniature
-from diffusion_rl.io.run_folder import RunFolder
-from diffusion_rl.run.environment import keep_freed_memory
+from diffusion_rl.runs.folder import RunFolder
+from diffusion_rl.training.environment import keep_freed_memory
 
 PICTURES, BATCH, UPDATES, REPEATS = 32, 8, 60, 3
 

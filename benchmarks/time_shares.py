@@ -13,12 +13,12 @@ import torch
 
 from benchmarks.miniatures import Miniature, train
 from benchmarks.race.rewards import PROMPTS
-from diffusion_rl.engine.loop import Loop
-from diffusion_rl.engine.optimizer import Optimizer
 from diffusion_rl.models.model import DiffusionModel
-from diffusion_rl.objectives.budget import DriftBudget
 from diffusion_rl.rewards.collection import Scoring
-from diffusion_rl.run.environment import keep_freed_memory
+from diffusion_rl.training.budget import DriftBudget
+from diffusion_rl.training.environment import keep_freed_memory
+from diffusion_rl.training.loop import Loop
+from diffusion_rl.training.optimizer import Optimizer
 
 # Rewards run beside sampling, so what counts is the time spent waiting for them.
 PARTS = {

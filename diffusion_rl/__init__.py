@@ -7,10 +7,10 @@ from diffusion_rl.config import Config, load_config
 from diffusion_rl.errors import InputError, RunError
 
 if TYPE_CHECKING:
+    from diffusion_rl.commands.train import train
     from diffusion_rl.models.inputs import Inputs
     from diffusion_rl.models.weights.trainable import network_parameters
-    from diffusion_rl.rewards.custom import reward
-    from diffusion_rl.run.training import train
+    from diffusion_rl.rewards.base import reward
     from diffusion_rl.trainers.base import Trainer, Update
 
 __all__ = [
@@ -32,8 +32,8 @@ _LAZY = {
     "Trainer": "trainers.base",
     "Update": "trainers.base",
     "network_parameters": "models.weights.trainable",
-    "reward": "rewards.custom",
-    "train": "run.training",
+    "reward": "rewards.base",
+    "train": "commands.train",
 }
 
 

@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import os
+import shutil
 import sys
 import traceback
 from collections.abc import Sequence
@@ -11,15 +12,15 @@ from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, get_args
 
-from diffusion_rl.config.evaluate import Metric
-from diffusion_rl.config.loading import load_config, starter_file, starter_names
+from diffusion_rl.config.loading import describe_plan, load_config, starter_file, starter_names
 from diffusion_rl.config.parsing import apply_override, parse_json
-from diffusion_rl.config.plan import describe_plan
+from diffusion_rl.config.sections import Metric
 from diffusion_rl.errors import InputError, RunError
 from diffusion_rl.redaction import redact
-from diffusion_rl.run.threads import bind_threads
 
 _RUN_SECTIONS = ("model.", "data.", "trainer.", "evaluate.rewards.")
+
+_BINDING = {"OMP_PROC_BIND": "spread", "OMP_PLACES": "cores"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -48,9 +49,9 @@ def _train(args: argparse.Namespace) -> None:
         print("\n\n".join(describe_plan(stage, processes) for stage in config.resolved_stages()))
         return
     bind_threads()
-    from diffusion_rl.run.environment import keep_freed_memory
-    from diffusion_rl.run.training import train
-    from diffusion_rl.run.trial import trial
+    from diffusion_rl.commands.train import train
+    from diffusion_rl.commands.trial import trial
+    from diffusion_rl.training.environment import keep_freed_memory
 
     keep_freed_memory()
     if not args.trial:
@@ -64,9 +65,9 @@ def _evaluate(args: argparse.Namespace) -> None:
     options = _evaluation_options(args)
     bind_threads()
     with redirect_stdout(sys.stderr):  # libraries print as they download
-        from diffusion_rl.run.environment import keep_freed_memory
-        from diffusion_rl.run.evaluate_run import EvaluationRequest, evaluate_run
-        from diffusion_rl.run.evaluate_sets import evaluate_sets
+        from diffusion_rl.commands.evaluate_run import EvaluationRequest, evaluate_run
+        from diffusion_rl.commands.evaluate_sets import evaluate_sets
+        from diffusion_rl.training.environment import keep_freed_memory
 
         if args.run:
             keep_freed_memory()
@@ -139,8 +140,8 @@ def _evaluation_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def _sample(args: argparse.Namespace) -> None:
     bind_threads()
-    from diffusion_rl.run.environment import keep_freed_memory
-    from diffusion_rl.run.sample import SampleRequest, sample
+    from diffusion_rl.commands.sample import SampleRequest, sample
+    from diffusion_rl.training.environment import keep_freed_memory
 
     keep_freed_memory()
     request = SampleRequest(
@@ -150,7 +151,7 @@ def _sample(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from diffusion_rl.run.export import ExportRequest, export
+    from diffusion_rl.commands.export import ExportRequest, export
 
     print(export(ExportRequest(args.run, args.output, args.step, args.scale, args.push, args.set)))
 
@@ -178,7 +179,7 @@ def _schema(_: argparse.Namespace) -> None:
 
 
 def _convert(args: argparse.Namespace) -> None:
-    from diffusion_rl.config.convert_dalle2 import convert
+    from diffusion_rl.config.dalle2 import convert
 
     config, notes = convert(args.file)
     print("\n".join(notes), file=sys.stderr)
@@ -186,7 +187,7 @@ def _convert(args: argparse.Namespace) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
-    from diffusion_rl.run.report import report
+    from diffusion_rl.runs.report.pages import report
 
     print(report(args.runs, args.output))
 
@@ -279,3 +280,22 @@ def _parser() -> argparse.ArgumentParser:
     command(_schema, "Print the config's JSON Schema.")
     command(_convert, "Print a DALLE2-pytorch decoder config as ours.")("file", type=_path)
     return parser
+
+
+def bind_threads() -> None:
+    """Give each of torch's threads its own core. Some virtual machines would leave them all on one.
+
+    OpenMP reads its settings as torch is imported. Nothing is done on a machine with a GPU, among several
+    processes, or where the user has any OpenMP setting of their own.
+    """
+    is_set_up = any(name.startswith(("OMP_", "GOMP_", "KMP_")) for name in os.environ) or "WORLD_SIZE" in os.environ
+    if sys.platform != "linux" or "torch" in sys.modules or is_set_up or shutil.which("nvidia-smi"):
+        return
+    cores = os.sched_getaffinity(0)
+    os.environ.update(_BINDING)
+    import torch  # noqa: F401
+
+    # OpenMP has bound this thread too. Data loaders and other children must inherit neither that nor the settings.
+    os.sched_setaffinity(0, cores)
+    for name in _BINDING:
+        del os.environ[name]

@@ -13,8 +13,8 @@ import webdataset
 from PIL import Image
 
 from diffusion_rl.io.images import encode
+from diffusion_rl.models.vision import load_vision
 from diffusion_rl.parallel.precision import has_bf16
-from diffusion_rl.vision.loading import load_vision
 
 SOURCE = Path("/usr/share/datasets/fashion-mnist")
 ITEMS = ["t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "boot"]

@@ -17,10 +17,10 @@ from safetensors.torch import save_file
 from torchvision.transforms.v2.functional import to_pil_image
 from transformers import CLIPTextConfig, CLIPTextModel
 
-from diffusion_rl.io.run_folder import RunFolder
-from diffusion_rl.models.text.clip import clip_tokenizer
+from diffusion_rl.models.text import clip_tokenizer
+from diffusion_rl.models.vision import load_open_clip
 from diffusion_rl.rewards.clip import AestheticHead, cached_head
-from diffusion_rl.vision.loading import load_open_clip
+from diffusion_rl.runs.folder import RunFolder
 
 CLIP = "ViT-L-14-quickgelu"
 

@@ -17,16 +17,16 @@ from safetensors.torch import load_file
 
 import diffusion_rl
 from diffusion_rl.config.loading import validate
-from diffusion_rl.config.root import merge
-from diffusion_rl.functional.randomness import normal, seeds
-from diffusion_rl.io.run_folder import RunFolder
+from diffusion_rl.config.stage import merge
+from diffusion_rl.functional.randomness import generators_for, normal
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.loading import load_model
+from diffusion_rl.models.sampler import generate
 from diffusion_rl.models.weights.delta import apply_delta
-from diffusion_rl.run import build as building
-from diffusion_rl.run.environment import launched
-from diffusion_rl.run.results import latest_checkpoint, open_result
-from diffusion_rl.sampling.images import generate
+from diffusion_rl.runs.folder import RunFolder
+from diffusion_rl.runs.results import latest_checkpoint, open_result
+from diffusion_rl.training import build as building
+from diffusion_rl.training.environment import launched
 
 ROOT = Path(__file__).parents[1]
 
@@ -85,7 +85,7 @@ def open_model(source):
 
 def our_image(model, settings, prompt="a cat"):
     """A deterministic image [1, 3, H, W], from the noise that `stock_image` uses."""
-    return generate(model, settings.model_copy(update={"eta": 0.0}), Inputs([prompt]), seeds([0], "test"))
+    return generate(model, settings.model_copy(update={"eta": 0.0}), Inputs([prompt]), generators_for([0], "test"))
 
 
 def stock_pipeline(folder):
@@ -119,10 +119,12 @@ def assert_same_image(first, second):
 def stock_image(pipeline, prompt="a cat", steps=4, **options):
     if not hasattr(pipeline, "vae"):
         ddim = diffusers.DDIMPipeline(pipeline.unet, pipeline.scheduler)
-        images = ddim(1, seeds([0], "test")[0], 0.0, steps, use_clipped_model_output=True, output_type="np").images
+        images = ddim(
+            1, generators_for([0], "test")[0], 0.0, steps, use_clipped_model_output=True, output_type="np"
+        ).images
         return torch.from_numpy(images).permute(0, 3, 1, 2)
     shape = (4, options.get("height", 16) // 2, options.get("width", 16) // 2)
-    options.setdefault("latents", normal(seeds([0], "test"), shape))
+    options.setdefault("latents", normal(generators_for([0], "test"), shape))
     return pipeline(prompt, num_inference_steps=steps, guidance_scale=5.0, output_type="pt", **options).images
 
 

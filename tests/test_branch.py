@@ -5,9 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from diffusion_rl import InputError
-from diffusion_rl.functional.branching import regression_directions
-from diffusion_rl.functional.policy import rank_advantages
-from diffusion_rl.sampling.sampler import Sampler
+from diffusion_rl.functional.policy import rank_advantages, regression_directions
+from diffusion_rl.models.sampler import Sampler
 from tests import plugins
 from tests.helpers import assert_same, build, column, distance, first_batch, parse, train, weights
 

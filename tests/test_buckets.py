@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from diffusion_rl import InputError
-from diffusion_rl.data import examples, scanning
-from diffusion_rl.data.buckets import Buckets, cropped_share
-from diffusion_rl.data.image_files import decode_image
+from diffusion_rl.data import examples
+from diffusion_rl.data.images import Buckets, cropped_share, decode_image
+from diffusion_rl.data.listed import folder
 from diffusion_rl.io.images import Size
 from tests.helpers import (
     assert_same,
@@ -99,7 +99,7 @@ def test_pairs_share_the_chosen_pictures_bucket(make, pictures):
 def test_indexing_decodes_each_picture_once(make, monkeypatch):
     write_mixed()
     decoded = []
-    for module in (scanning, examples):
+    for module in (folder, examples):
         monkeypatch.setattr(module, "decode_image", lambda x, name: decoded.append(name) or decode_image(x, name))
     build(make("sft", **BUCKETS))
     assert len(decoded) == len(set(decoded)) == len(WIDTHS_AND_HEIGHTS)

@@ -6,10 +6,10 @@ from torch.testing import assert_close
 
 from diffusion_rl import InputError
 from diffusion_rl.functional import pictures
-from diffusion_rl.functional.randomness import seeds
+from diffusion_rl.functional.randomness import generators_for
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.loading import load_model
-from diffusion_rl.sampling.images import generate
+from diffusion_rl.models.sampler import generate
 from tests.helpers import assert_same, build, column, distance, open_model, parse, train, weights
 
 TRAINERS = ["ddpo", "nft", "reward_backprop"]
@@ -42,7 +42,7 @@ def test_a_learning_rate_that_is_far_too_high_stays_within_the_budget(make, kind
 
     def drawn(model, settings):
         deterministic = settings.model_copy(update={"eta": 0.0})
-        return generate(model, deterministic, Inputs([""] * 16), seeds(range(16), "other"))[None]
+        return generate(model, deterministic, Inputs([""] * 16), generators_for(range(16), "other"))[None]
 
     def drift_on_other_seeds(run):
         return pictures.drift(drawn(*open_model(run)), drawn(load_model(parse(raw)), parse(raw).sample))

@@ -14,14 +14,14 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 from diffusion_rl.cli import main
-from diffusion_rl.config.locations import shareable
+from diffusion_rl.config.base import shareable
 from diffusion_rl.io.images import to_pil
-from diffusion_rl.io.run_folder import RunFolder
-from diffusion_rl.models.cards.card import write_card
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.loading import load_model
-from diffusion_rl.run.results import open_result
-from diffusion_rl.sampling.images import generate
+from diffusion_rl.models.sampler import generate
+from diffusion_rl.runs.export.card import write_card
+from diffusion_rl.runs.folder import RunFolder
+from diffusion_rl.runs.results import open_result
 from tests.helpers import ROOT, column, measured, open_model, parse, picture, train
 
 slow = pytest.mark.slow

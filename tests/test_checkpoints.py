@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from diffusion_rl import InputError
-from diffusion_rl.functional.randomness import seeds
+from diffusion_rl.functional.randomness import generators_for
 from diffusion_rl.models.loading import load_model
 from tests import tiny
 from tests.helpers import (
@@ -156,7 +156,7 @@ def test_a_size_that_is_not_square_gives_the_stock_image(make, built, family):
     if family == "pixel":
         pipeline.unet.register_to_config(sample_size=(24, 8))
     assert ours.shape == (1, 3, 24, 8)
-    assert_same_image(ours, stock_image(pipeline, height=24, width=8, generator=seeds([0], "test")))
+    assert_same_image(ours, stock_image(pipeline, height=24, width=8, generator=generators_for([0], "test")))
 
 
 @pytest.mark.parametrize("kind", list(tiny.TRAINERS))

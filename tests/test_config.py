@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from diffusion_rl import InputError, limits, load_config
 from diffusion_rl.cli import main
 from diffusion_rl.config.parsing import apply_override, parse_json, read_json
-from diffusion_rl.config.root import as_json
 from diffusion_rl.config.schema import json_schema
+from diffusion_rl.config.stage import as_json
 from tests.helpers import ROOT, parse, write_config
 
 SHIPPED = sorted(path for path in (ROOT / "configs").glob("*.json") if path.stem != "schema")

@@ -15,15 +15,13 @@ from torchvision.transforms import v2
 from diffusion_rl import InputError, limits
 from diffusion_rl.cli import main
 from diffusion_rl.config.data import FolderConfig, PairsConfig, PromptsConfig, Transform, WebDatasetConfig
-from diffusion_rl.data.buckets import Buckets
 from diffusion_rl.data.examples import Example, ExampleLoader, Position
-from diffusion_rl.data.image_files import decode_image
-from diffusion_rl.data.listed import ListedData
-from diffusion_rl.data.pairs import read_pairs
+from diffusion_rl.data.images import Buckets, decode_image
+from diffusion_rl.data.listed.dataset import ListedData, indexed_once
+from diffusion_rl.data.listed.folder import scan_folder
+from diffusion_rl.data.listed.pairs import read_pairs
 from diffusion_rl.data.prompts import ACTIVITIES, SIMPLE_ANIMALS, load_prompts, with_article
-from diffusion_rl.data.scanning import scan_folder
-from diffusion_rl.data.sharing import indexed_once
-from diffusion_rl.data.streamed import StreamedData
+from diffusion_rl.data.shards.dataset import StreamedData
 from diffusion_rl.functional.randomness import seeded
 from diffusion_rl.io.images import Size
 from diffusion_rl.parallel.processes import Processes

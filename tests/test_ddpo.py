@@ -8,8 +8,8 @@ import torch
 from torch.testing import assert_close
 
 from diffusion_rl import InputError
-from diffusion_rl.functional.randomness import normal, seeds
-from diffusion_rl.objectives.advantages import Advantages
+from diffusion_rl.functional.randomness import generators_for, normal
+from diffusion_rl.trainers.rollouts import Advantages
 from tests import plugins
 from tests.helpers import (
     assert_same,
@@ -51,7 +51,7 @@ def test_a_rollout_is_the_stock_pipelines_image(make, built):
     sample = {"steps": 4, "negative_prompt": "blur"}
     trainer = build(make("ddpo", trainer=RECORDED, data={"prompts": ["a cat"]}, sample=sample)).trainer
     next(trainer.updates(0))
-    latents, later_noise = normal(seeds([0], 0, "group", 0), (4, 8, 8)), seeds([0], 0, "sample", 0)
+    latents, later_noise = normal(generators_for([0], 0, "group", 0), (4, 8, 8)), generators_for([0], 0, "sample", 0)
     options = {"latents": latents, "generator": later_noise, "eta": 1.0, "negative_prompt": "blur"}
     assert_close(plugins.seen[-1][0][:1], stock_image(stock_pipeline(built("sd")), **options), atol=1e-4, rtol=0)
 

@@ -6,17 +6,17 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from diffusion_rl.engine.checkpoints import Checkpoints
-from diffusion_rl.engine.ema import Ema
-from diffusion_rl.engine.optimizer import Optimizer
-from diffusion_rl.functional.randomness import seeds
-from diffusion_rl.objectives.copies import WeightCopy
+from diffusion_rl.functional.randomness import generators_for
+from diffusion_rl.models.sampler import generate
+from diffusion_rl.models.weights.trainable import WeightCopy
 from diffusion_rl.parallel.precision import has_bf16
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.parallel.strategy import Replicated
-from diffusion_rl.run import build as building
-from diffusion_rl.run import environment
-from diffusion_rl.sampling.images import generate
+from diffusion_rl.runs.checkpoints import Checkpoints
+from diffusion_rl.training import build as building
+from diffusion_rl.training import environment
+from diffusion_rl.training.optimizer import Optimizer
+from diffusion_rl.training.state import Ema
 from tests.helpers import build, column, first_batch, pairs, parse, train
 from tests.tiny import LARGE_FLOWS
 
@@ -91,7 +91,7 @@ def test_a_step_leaves_no_tensor_on_the_cpu(make, monkeypatch, kind, family, opt
         trainer.after_step(0.1)
         ema.update(1)
         with ema.active():
-            images = generate(trainer.model, config.sample, next(trainer.held_out(1)), seeds([0]))
+            images = generate(trainer.model, config.sample, next(trainer.held_out(1)), generators_for([0]))
     # Moving to meta replaces the parameters, so whatever was looked up too early is still on the CPU.
     copies = [part for part in vars(trainer).values() if isinstance(part, WeightCopy)]
     held = [*getattr(trainer, "vectors", []), *(x for copy in copies for x in copy.parameters.values())]

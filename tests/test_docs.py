@@ -13,7 +13,7 @@ import pytest
 from diffusion_rl import InputError, load_config
 from diffusion_rl.cli import _parser
 from diffusion_rl.config.parsing import parse_json
-from diffusion_rl.config.root import merge
+from diffusion_rl.config.stage import merge
 from tests.helpers import ROOT, assert_same_run, column, parse, train
 from tests.test_config import DDPO, SFT
 

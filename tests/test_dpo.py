@@ -12,8 +12,8 @@ from PIL import Image
 from torch.testing import assert_close
 
 from diffusion_rl import InputError
-from diffusion_rl.data import columnar
-from diffusion_rl.functional.preferences import dpo_loss, preference_margin, ranked_rightly
+from diffusion_rl.data import tables
+from diffusion_rl.functional.losses import dpo_loss, preference_margin, ranked_rightly
 from tests.helpers import assert_same, build, column, distance, first_batch, picture, saved, train, weights, write_pairs
 
 
@@ -79,12 +79,12 @@ def test_pick_a_pics_columns_are_read_a_row_group_at_a_time_without_ties(make, c
     write_table("data/train-0.parquet", [1.0, 0.0, 0.5] * 12)
     data = build(make("dpo", data={"path": "data"})).trainer.data
     assert "24 pairs, and 12 ties that are left out" in caplog.text
-    columnar.forget_cells()
+    tables.forget_cells()
     first, second = islice(data.batches(0, 24), 2)
     found = {int(pair.caption): (pair.pixels[0, 0, 0], pair.rejected.pixels[0, 0, 0]) for pair in first}
     assert found == {n: (n, 100 + n) if n % 3 == 0 else (100 + n, n) for n in range(36) if n % 3 < 2}
     assert [pair.caption for pair in first] != [pair.caption for pair in second]
-    assert columnar._column.cache_info().misses <= 2 * 12 * 2  # epochs, groups and columns
+    assert tables._column.cache_info().misses <= 2 * 12 * 2  # epochs, groups and columns
 
 
 def test_a_folder_counts_its_ties_and_names_what_is_missing(make, caplog):

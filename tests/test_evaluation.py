@@ -20,7 +20,7 @@ from torchvision.transforms.v2.functional import pil_to_tensor
 
 from diffusion_rl import InputError
 from diffusion_rl.cli import main
-from diffusion_rl.evaluation.measure import Measurer
+from diffusion_rl.evaluation.scores import Measurer
 from diffusion_rl.functional import metrics
 from diffusion_rl.io.images import to_pil
 from tests import plugins

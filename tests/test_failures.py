@@ -12,11 +12,11 @@ import torch
 import diffusion_rl
 from diffusion_rl import InputError, RunError
 from diffusion_rl.cli import main
-from diffusion_rl.engine.checkpoints import Checkpoints
-from diffusion_rl.engine.loop import Loop
 from diffusion_rl.io import http
 from diffusion_rl.models.model import DiffusionModel
+from diffusion_rl.runs.checkpoints import Checkpoints
 from diffusion_rl.trainers.sft import SFTTrainer
+from diffusion_rl.training.loop import Loop
 from tests.helpers import ROOT, assert_same_run, column, serve, train, write_config, write_shards
 from tests.test_docs import blocks
 from tests.test_own_files import tree

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 from diffusion_rl import InputError
 from diffusion_rl.cli import main
-from diffusion_rl.config.root import merge
-from diffusion_rl.functional.randomness import seeds
+from diffusion_rl.config.stage import merge
+from diffusion_rl.functional.randomness import generators_for
 from diffusion_rl.models.loading import load_model
 from tests.helpers import (
     assert_same_image,
@@ -173,7 +173,7 @@ def test_a_flow_checkpoint_stays_a_flow_or_is_refused(make, built, editable):
 @pytest.mark.parametrize("family", ["pixel", "sd", "sd3"])
 def test_a_whole_export_draws_at_the_size_that_it_was_trained_at(make, family):
     run = train(make("sft", family, unet={"lora": None}, sample=FOUR_STEPS | {"size": 8}, train={"max_steps": 1}))
-    latents = {} if family == "pixel" else {"latents": None, "generator": seeds([0], "test")}
+    latents = {} if family == "pixel" else {"latents": None, "generator": generators_for([0], "test")}
     assert_same_image(our_image(*open_model(run)), stock_image(stock_pipeline(run / "export"), **latents))
 
 

@@ -15,7 +15,7 @@ import pytest
 import urllib3.util.retry
 
 from diffusion_rl import InputError, RunError
-from diffusion_rl.data import shards
+from diffusion_rl.data.shards import dataset
 from diffusion_rl.io.http import request
 from tests.helpers import write_shards
 from tests.test_data import stream, take
@@ -146,7 +146,7 @@ def test_missing_remote_shards_are_refused_by_their_share(caplog):
 
 def test_shards_that_were_not_probed_count_when_they_are_opened(monkeypatch, tmp_path):
     write_shards([2])
-    monkeypatch.setattr(shards, "_MAX_PROBES", 1)
+    monkeypatch.setattr(dataset, "_MAX_PROBES", 1)
     fsspec.filesystem("memory").pipe(f"/{tmp_path.name}/0.tar", Path("shards/00000.tar").read_bytes())
     data = stream({"type": "webdataset", "urls": f"memory://{tmp_path.name}/{{0..9}}.tar"})
     with pytest.raises(InputError, match="2 of 10 shards are missing"):

@@ -9,11 +9,11 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from diffusion_rl import InputError
-from diffusion_rl.functional.randomness import seeds
+from diffusion_rl.functional.randomness import generators_for
+from diffusion_rl.models import text
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.loading import load_model
-from diffusion_rl.models.text import language
-from diffusion_rl.sampling.images import generate
+from diffusion_rl.models.sampler import generate
 from tests.helpers import (
     assert_same_image,
     assert_same_run,
@@ -34,7 +34,7 @@ each_family = pytest.mark.parametrize("family", LARGE_FLOWS)
 
 
 def drawn_by(pipeline, prompt="a cat", size=(16, 16), steps=3, **options):
-    sides = {"height": size[0], "width": size[1], "generator": seeds([0], "test")[0]}
+    sides = {"height": size[0], "width": size[1], "generator": generators_for([0], "test")[0]}
     if isinstance(pipeline, diffusers.QwenImagePipeline):
         options.setdefault("negative_prompt", "")
     return pipeline(prompt=prompt, num_inference_steps=steps, output_type="pt", **sides, **options).images
@@ -44,7 +44,7 @@ def drawn_by_the_card(export, base):
     code = (export / "README.md").read_text().split("```python\n")[1].split("\nimage.save")[0]
     code = code.replace('export = "."', f"export = {str(export)!r}").replace(f"'<local>/{base.name}'", repr(str(base)))
     code = code.replace(").images[0]", ", generator=generator, output_type='pt').images")
-    exec(code, names := {"generator": seeds([0], "test")[0]})
+    exec(code, names := {"generator": generators_for([0], "test")[0]})
     return names["image"]
 
 
@@ -100,7 +100,9 @@ def test_whole_weights_export_as_a_stock_pipeline(make, family):
 def test_a_prompt_is_drawn_alike_beside_a_longer_one(make, family):
     config = parse(make("sft", family, sample={"eta": 0}))
     model = load_model(config)
-    together = generate(model, config.sample, Inputs(["a cat", "a much longer prompt " * 4]), seeds([0, 1], "test"))
+    together = generate(
+        model, config.sample, Inputs(["a cat", "a much longer prompt " * 4]), generators_for([0, 1], "test")
+    )
     assert_same_image(together[:1], our_image(model, config.sample))
 
 
@@ -149,10 +151,10 @@ def test_what_a_family_cannot_do_is_refused(make, trainer, family, sections, mes
 
 
 def test_each_prompt_is_encoded_once_until_the_cache_is_full(make, monkeypatch):
-    encode, encoded = language.LanguageEncoder._remember, []
-    monkeypatch.setattr(language.LanguageEncoder, "_remember", lambda self, x: encoded.extend(x) or encode(self, x))
+    encode, encoded = text.LanguageEncoder._remember, []
+    monkeypatch.setattr(text.LanguageEncoder, "_remember", lambda self, x: encoded.extend(x) or encode(self, x))
     run = train(raw := make("ddpo", "z_image"))
     assert sorted(encoded) == ["", "a cat", "a dog", "a picture"]
-    monkeypatch.setattr(language, "_CACHE_BYTES", 1)
+    monkeypatch.setattr(text, "_CACHE_BYTES", 1)
     assert_same_run(run, train(raw, output_dir="forgetful"))
     assert len(encoded) > 10

@@ -12,11 +12,11 @@ from PIL import Image
 from torch.testing import assert_close
 
 from diffusion_rl import InputError
-from diffusion_rl.config.changes import keep_folder_layout
 from diffusion_rl.config.data import PromptsConfig
-from diffusion_rl.data import hub_sets
+from diffusion_rl.data import tables
 from diffusion_rl.data.prompts import load_prompts
-from diffusion_rl.functional.randomness import seeds
+from diffusion_rl.functional.randomness import generators_for
+from diffusion_rl.runs.resume import keep_folder_layout
 from tests.helpers import build, first_batch, parse, picture, saved, train, write_pictures, write_tar
 from tests.test_data import PNG, captions, stream
 
@@ -71,7 +71,7 @@ def test_a_data_set_on_the_hub_gives_its_train_split(monkeypatch, make):
     write_parquet("set/data/train-00000-of-00001.parquet", rows[:3])
     write_parquet("set/data/test-00000-of-00001.parquet", rows[3:])
     asked = []
-    monkeypatch.setattr(hub_sets, "snapshot_download", lambda *name, **options: asked.append((name, options)) or "set")
+    monkeypatch.setattr(tables, "snapshot_download", lambda *name, **options: asked.append((name, options)) or "set")
     assert prompts("hf://datasets/some/set@v1/data") == [*PROMPTS, PROMPTS[0]]
     options = {"repo_type": "dataset", "revision": "v1", "allow_patterns": ["data", "data/*"]}
     assert asked == [(("some/set",), options)]
@@ -152,7 +152,7 @@ def test_lines_of_a_caption(make, caplog):
     assert captions() == {"000.png": "bag, red a red bag a handbag"} and "data.caption_lines" in caplog.text
     assert captions(caption_lines="first") == {"000.png": "bag, red"}
     trainer = build(make("sft", data={"path": "own", "caption_lines": "random"})).trainer
-    drawn = trainer.captioned(next(trainer.data.batches(0, 30)), seeds(range(30)))
+    drawn = trainer.captioned(next(trainer.data.batches(0, 30)), generators_for(range(30)))
     assert {x.caption for x in drawn} == {"bag, red", "a red bag", "a handbag"}
 
 

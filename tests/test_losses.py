@@ -8,10 +8,9 @@ from diffusers.training_utils import compute_snr
 from torch.distributions import Normal, kl_divergence
 from torch.testing import assert_close
 
-from diffusion_rl.functional import policy, rates, timesteps
-from diffusion_rl.functional.gaussian import Gaussian
+from diffusion_rl.functional import losses, policy, rates
 from diffusion_rl.functional.losses import distance, loss_weights, variational_bound
-from diffusion_rl.functional.schedule import DiscreteSchedule
+from diffusion_rl.functional.schedules import DiscreteSchedule, Gaussian
 from diffusion_rl.models.schedulers import build_schedule
 
 
@@ -96,14 +95,14 @@ def test_per_prompt_advantages_use_the_buffer_once_it_is_full_enough():
 
 def test_loss_aware_sampling_is_uniform_until_warm():
     history = torch.full((2, 10), torch.nan)
-    history = timesteps.record_losses(history, torch.tensor([0] * 10 + [1] * 9), torch.tensor([1.0] * 10 + [3.0] * 9))
-    assert timesteps.loss_aware_probabilities(history).tolist() == [0.5, 0.5]
-    history = timesteps.record_losses(history, torch.tensor([1]), torch.tensor([3.0]))
-    assert timesteps.loss_aware_probabilities(history).tolist() == pytest.approx([0.25, 0.75], abs=1e-3)
+    history = losses.record_losses(history, torch.tensor([0] * 10 + [1] * 9), torch.tensor([1.0] * 10 + [3.0] * 9))
+    assert losses.loss_aware_probabilities(history).tolist() == [0.5, 0.5]
+    history = losses.record_losses(history, torch.tensor([1]), torch.tensor([3.0]))
+    assert losses.loss_aware_probabilities(history).tolist() == pytest.approx([0.25, 0.75], abs=1e-3)
 
 
 def test_logit_normal_levels():
-    levels = timesteps.draw_indices(timesteps.logit_normal_probabilities(1000), torch.rand(100_000))
+    levels = losses.draw_indices(losses.logit_normal_probabilities(1000), torch.rand(100_000))
     logits = ((levels + 0.5) / 1000).logit()
     assert (float(logits.mean()), float(logits.std())) == pytest.approx((0, 1), abs=0.015)
 

@@ -15,14 +15,14 @@ from torch.testing import assert_close
 
 from diffusion_rl import InputError
 from diffusion_rl.cli import main
-from diffusion_rl.io import progress
+from diffusion_rl.commands.trial import trial
+from diffusion_rl.io import messages
 from diffusion_rl.models import codecs
 from diffusion_rl.models.loading import load_model
 from diffusion_rl.models.model import DiffusionModel
-from diffusion_rl.models.quantization import EightBitLinear
+from diffusion_rl.models.placement import EightBitLinear
 from diffusion_rl.parallel import launch, precision
-from diffusion_rl.run.environment import launched
-from diffusion_rl.run.trial import trial
+from diffusion_rl.training.environment import launched
 from tests.helpers import (
     assert_same,
     assert_same_image,
@@ -217,7 +217,7 @@ def test_a_trial_times_whole_rollouts_and_finds_what_check_cannot(make, monkeypa
 def test_the_precision_that_a_gpu_gets(make, monkeypatch, kind, sections, has_bf16, needs_range, expected):
     config = parse(make(kind, **sections))
     monkeypatch.setattr(precision, "has_bf16", lambda _: has_bf16)
-    needs_digits = config.trainer.is_upset_by_rounding(config)
+    needs_digits = config.trainer.avoids_bf16(config)
     assert precision.choose_dtype("auto", torch.device("cuda"), needs_range, needs_digits) == expected
 
 
@@ -245,7 +245,7 @@ def test_downloads_and_rollouts_show_progress(make, monkeypatch, caplog):
     hub.enable_progress_bars()
     with launched():
         assert not hub.are_progress_bars_disabled()
-    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(messages, "SECONDS_BETWEEN_LINES", 0)
     train(make("ddpo", "pixel", sample={"batch_size": 4}, train={"max_steps": 1}))
     assert "rollout 1, images of this process: 4 of 8" in caplog.text
 

@@ -4,9 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from diffusion_rl.functional.forward_process import nft_loss
-from diffusion_rl.functional.policy import centered_group_advantages
-from diffusion_rl.run.results import latest_checkpoint
+from diffusion_rl.functional.policy import centered_group_advantages, nft_loss
+from diffusion_rl.runs.results import latest_checkpoint
 from tests import plugins
 from tests.helpers import assert_same, build, column, distance, first_batch, train, weights
 from tests.test_schedules import draws

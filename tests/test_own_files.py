@@ -13,7 +13,7 @@ import pytest
 
 from diffusion_rl import InputError
 from diffusion_rl.cli import main
-from diffusion_rl.config.root import merge
+from diffusion_rl.config.stage import merge
 from tests.helpers import ROOT, column, picture, saved, train, write_config, write_pictures, write_shards
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from diffusion_rl.config.root import merge
+from diffusion_rl.config.stage import merge
 from tests.helpers import assert_same, column, train, weights, write_config, write_pictures, write_shards
 from tests.test_buckets import BUCKETS, write_mixed
 

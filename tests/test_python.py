@@ -12,7 +12,7 @@ import torch
 import diffusion_rl
 from diffusion_rl import InputError
 from diffusion_rl.cli import main
-from diffusion_rl.config.root import merge
+from diffusion_rl.config.stage import merge
 from tests import plugins
 from tests.helpers import assert_same, column, train, weights, write_config
 

@@ -9,8 +9,8 @@ from PIL import Image
 from torchvision.transforms.v2.functional import gaussian_blur, pil_to_tensor
 
 from diffusion_rl.functional import metrics
+from diffusion_rl.models.vision import load_vision
 from diffusion_rl.rewards.alignment import BertScore
-from diffusion_rl.vision.loading import load_vision
 from tests.helpers import column, train
 
 pytestmark = pytest.mark.slow

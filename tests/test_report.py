@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from diffusion_rl.evaluation.charts import Chart, Point
-from diffusion_rl.evaluation.report import write_report
-from diffusion_rl.io.run_folder import RunFolder
-from diffusion_rl.tracking.console import ConsoleTracker
-from diffusion_rl.tracking.messages import show_messages
+from diffusion_rl.io.messages import show_messages
+from diffusion_rl.runs.folder import RunFolder
+from diffusion_rl.runs.report.charts import Chart, Point
+from diffusion_rl.runs.report.pages import write_report
+from diffusion_rl.training.trackers import ConsoleTracker
 from tests.helpers import picture, saved
 
 

@@ -13,13 +13,13 @@ from safetensors.torch import load_file
 
 from diffusion_rl import InputError, RunError
 from diffusion_rl.cli import main
-from diffusion_rl.engine import checkpoints
-from diffusion_rl.engine.checkpoints import Checkpoints
-from diffusion_rl.engine.hooks.scores import KeepBest
-from diffusion_rl.engine.timetable import Timetable
-from diffusion_rl.io.run_folder import RunFolder
 from diffusion_rl.parallel import strategy
+from diffusion_rl.runs import checkpoints
+from diffusion_rl.runs.checkpoints import Checkpoints
+from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.trainers.sft import SFTTrainer
+from diffusion_rl.training.looks import KeepBest
+from diffusion_rl.training.timetable import Timetable
 from tests.helpers import ROOT, assert_same, assert_same_run, column, forked, train, weights, write_config, write_shards
 
 CROP = [{"type": "RandomResizedCrop", "size": 16}]

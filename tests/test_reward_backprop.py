@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from diffusion_rl import InputError, RunError, reward
-from diffusion_rl.functional.randomness import normal, seeds
+from diffusion_rl.functional.randomness import generators_for, normal
 from diffusion_rl.models.model import DiffusionModel
 from tests import plugins
 from tests.helpers import (
@@ -85,7 +85,7 @@ def test_the_gradient_is_that_of_the_papers_loop_on_stock_diffusers(make, built,
     prepared = build(make("reward_backprop", unet={"lora": None}, train={"batch_size": 1}, **settings))
     (ours,) = gradient(prepared.trainer, [prepared.parameters["unet.conv_in.weight"]])
 
-    pipeline, generators = stock_pipeline(built("sd")), seeds([0], 0, "rollout", 0)
+    pipeline, generators = stock_pipeline(built("sd")), generators_for([0], 0, "rollout", 0)
     scheduler, vae = pipeline.scheduler, pipeline.vae
     scheduler.set_timesteps(4)
     text = torch.cat(pipeline.encode_prompt("a cat", "cpu", 1, True)[::-1]).detach()

@@ -9,10 +9,10 @@ from torchvision.transforms.v2.functional import pil_to_tensor
 
 from diffusion_rl import InputError, Inputs
 from diffusion_rl.cli import main
-from diffusion_rl.config.root import as_json
-from diffusion_rl.functional.randomness import normal, seeds
+from diffusion_rl.config.stage import as_json
+from diffusion_rl.functional.randomness import generators_for, normal
 from diffusion_rl.io.images import Size
-from diffusion_rl.sampling.images import generate
+from diffusion_rl.models.sampler import generate
 from tests import plugins
 from tests.helpers import assert_same_image, build, column, parse, stock_image, stock_pipeline, train
 
@@ -23,12 +23,12 @@ def test_evaluation_and_sample_show_what_a_stock_pipeline_draws(make, built):
     run = train(raw, evaluate={"samples": 2, "metrics": []}, train={"max_steps": 1, "lr": 1e-30})
     pipeline = stock_pipeline(built("sd"))
     assert_same_image(
-        plugins.seen[-1][0][:1], stock_image(pipeline, latents=normal(seeds([0], 0, "evaluate"), (4, 8, 8)))
+        plugins.seen[-1][0][:1], stock_image(pipeline, latents=normal(generators_for([0], 0, "evaluate"), (4, 8, 8)))
     )
 
     assert main(["sample", str(run), "--count", "1"]) == 0
     drawn = pil_to_tensor(Image.open("samples/0001-000.png"))[None] / 255
-    stock = stock_image(pipeline, latents=normal(seeds([0], 0, "preview"), (4, 8, 8)))
+    stock = stock_image(pipeline, latents=normal(generators_for([0], 0, "preview"), (4, 8, 8)))
     assert (drawn - stock).abs().max() < 1 / 255
 
 
@@ -78,7 +78,9 @@ def test_the_evaluations_sampler_cannot_change_on_resume(make):
 @pytest.mark.parametrize("family", ["sd", "sdxl", "sd3"])
 def test_the_size_travels_with_the_batch(make, built, family):
     model = build(raw := make("sft", family, sample={"steps": 4})).model
-    ours = generate(model, parse(raw).evaluation_sample, Inputs(["a cat"], size=Size(8, 24)), seeds([0], "test"))
-    latents = normal(seeds([0], "test"), (4, 4, 12))
+    ours = generate(
+        model, parse(raw).evaluation_sample, Inputs(["a cat"], size=Size(8, 24)), generators_for([0], "test")
+    )
+    latents = normal(generators_for([0], "test"), (4, 4, 12))
     assert_same_image(ours, stock_image(stock_pipeline(built(family)), height=8, width=24, latents=latents))
     assert ours.shape == torch.Size([1, 3, 8, 24]) and model.latent_shape == (4, 8, 8)

@@ -9,10 +9,14 @@ from hypothesis import strategies as st
 from torch.distributions import Normal, kl_divergence
 from torch.testing import assert_close
 
-from diffusion_rl.functional.betas import make_betas, zero_terminal_snr
-from diffusion_rl.functional.flow import CoefficientPreservingFlow, FlowSchedule
-from diffusion_rl.functional.gaussian import Gaussian
-from diffusion_rl.functional.schedule import DiscreteSchedule
+from diffusion_rl.functional.schedules import (
+    CoefficientPreservingFlow,
+    DiscreteSchedule,
+    FlowSchedule,
+    Gaussian,
+    make_betas,
+    zero_terminal_snr,
+)
 from diffusion_rl.models.schedulers import build_schedule
 from tests.tiny import SD_BETAS
 

@@ -8,7 +8,7 @@ import wandb
 
 from diffusion_rl import redaction
 from diffusion_rl.cli import main
-from diffusion_rl.config.root import merge
+from diffusion_rl.config.stage import merge
 from diffusion_rl.io import http
 from tests.helpers import assert_same_image, column, open_model, our_image, serve, train, write_config, write_shards
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from diffusion_rl import InputError
-from diffusion_rl.config.root import merge
+from diffusion_rl.config.stage import merge
 from tests.helpers import (
     assert_same,
     assert_same_image,

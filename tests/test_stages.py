@@ -8,8 +8,8 @@ import pytest
 from safetensors.torch import load_file
 
 from diffusion_rl import InputError
-from diffusion_rl.run import build as building
 from diffusion_rl.trainers.textual_inversion import TextualInversionTrainer
+from diffusion_rl.training import build as building
 from tests.helpers import (
     assert_same,
     assert_same_image,

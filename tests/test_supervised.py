@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from diffusion_rl import InputError
 from diffusion_rl.models.inputs import Inputs
-from diffusion_rl.objectives import denoising
+from diffusion_rl.trainers import sft
 from tests.helpers import assert_same, build, column, first_batch, picture, train, weights, write_pictures
 
 SGD = {"optimizer": "SGD", "lr": 0.1, "max_grad_norm": False}
@@ -44,7 +44,7 @@ def test_noise_options_reach_the_input_and_the_target(make, monkeypatch):
             return output.mean((1, 2, 3))
 
         seen = []
-        monkeypatch.setattr(denoising, "denoising_loss", record)
+        monkeypatch.setattr(sft, "denoising_loss", record)
         first_losses(build(make("sft", "pixel", trainer=options)).trainer)
         return seen
 

@@ -8,10 +8,10 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from diffusion_rl import InputError, Inputs
-from diffusion_rl.functional.randomness import seeds
-from diffusion_rl.io.run_folder import RunFolder
+from diffusion_rl.functional.randomness import generators_for
 from diffusion_rl.parallel.launch import connect
-from diffusion_rl.run.stage import StageRun
+from diffusion_rl.runs.folder import RunFolder
+from diffusion_rl.training.stage import StageRun
 from tests.helpers import build, column, parse, train, weights, write_pictures
 
 KEY = "tokens.text_encoder.<x>"
@@ -74,7 +74,7 @@ def test_shuffle_and_dropout_act_in_training_only(make):
     trainer = build(make("textual_inversion", trainer={"vector_shuffle": True, "vector_dropout": 0.5})).trainer
     encoder, seen = trainer.model.text["text_encoder"], set()
     encoder.network.register_forward_pre_hook(lambda _, inputs: seen.update(map(tuple, inputs[0].tolist())))
-    trainer.model.condition(Inputs(["<x>"] * 200), trainer.augmentation(seeds(range(200))))
+    trainer.model.condition(Inputs(["<x>"] * 200), trainer.augmentation(generators_for(range(200))))
     assert len(seen) == 3 + 6 + 6 and encoder.expand("a <X>") == "a <x> <x>_1 <x>_2"
 
 

@@ -8,14 +8,14 @@ import torch
 import diffusion_rl
 from diffusion_rl import InputError
 from diffusion_rl.cli import main
-from diffusion_rl.config.root import merge
-from diffusion_rl.engine.checkpoints import Checkpoints
-from diffusion_rl.evaluation.report import summarize
+from diffusion_rl.config.stage import merge
+from diffusion_rl.evaluation import probe
 from diffusion_rl.evaluation.watch import Watch
 from diffusion_rl.functional import pictures
-from diffusion_rl.io.run_folder import RunFolder
-from diffusion_rl.run.results import latest_checkpoint
-from diffusion_rl.sampling import fixed
+from diffusion_rl.runs.checkpoints import Checkpoints
+from diffusion_rl.runs.folder import RunFolder
+from diffusion_rl.runs.report.pages import summarize
+from diffusion_rl.runs.results import latest_checkpoint
 from tests.helpers import assert_same, build, column, parse, train, weights
 
 HOSTILE = "a <b>dog</b>"
@@ -55,7 +55,7 @@ def staged(make, monkeypatch):
             return torch.stack(images)
 
         monkeypatch.setattr(Watch, "__call__", looking)
-        monkeypatch.setattr(fixed, "generate", drawn)
+        monkeypatch.setattr(probe, "generate", drawn)
         prompts = ["a cat", "a cow", "a hen", HOSTILE]
         return make("ddpo", data={"prompts": prompts}, watch={"every_steps": 1}, train={"max_steps": 4})
 

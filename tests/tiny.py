@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
-from diffusion_rl.config.root import merge
+from diffusion_rl.config.stage import merge
 
 SIZE = 16
 SD_BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}

@@ -8,6 +8,7 @@ from pydantic import Field, Tag, field_validator, model_validator
 from diffusion_rl.config.base import (
     REQUIRED,
     Count,
+    Location,
     Name,
     Natural,
     NonNegative,
@@ -20,7 +21,6 @@ from diffusion_rl.config.base import (
     by_type,
     key,
 )
-from diffusion_rl.config.locations import Location
 
 DataKind = Literal["prompts", "images", "pairs"]
 Range = Annotated[list[Positive], Field(min_length=2, max_length=2)]

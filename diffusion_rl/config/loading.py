@@ -1,16 +1,22 @@
-"""From a file to a validated config."""
+"""From a file or a dict to a validated config, and to its plan."""
 
+import math
 import os
+import re
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from diffusion_rl.config.base import ELSEWHERE, locations
 from diffusion_rl.config.messages import explain, nearest
 from diffusion_rl.config.parsing import apply_override, read_json
-from diffusion_rl.config.root import Config, every_stage_sets
+from diffusion_rl.config.stage import Config, Stage, every_stage_sets
 from diffusion_rl.errors import InputError
+from diffusion_rl.plugins import IN_MEMORY
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -60,3 +66,100 @@ def starter_file(name: str) -> Path:
         advice = nearest(name, starter_names()) or "; `diffusion-rl starter` lists them"
         raise InputError(f"{name}: no such file or starter config{advice}")
     return STARTER_CONFIGS / f"{name}.json"
+
+
+class Separated(NamedTuple):
+    config: Any
+    objects: dict[str, object]
+    """By the references that stand in their place."""
+
+
+def separate_rewards(raw: Any) -> Separated:
+    """Take the functions and objects out of every list of rewards. `raw` is left as it is."""
+    objects: dict[str, object] = {}
+    # The trainers' come first, so that they keep their names when a resumed run changes the others.
+    for section in ("trainer", "evaluate", "watch"):
+        raw = _with_references(raw, section, objects)
+    return Separated(raw, objects)
+
+
+def _with_references(raw: Any, section: str, objects: dict[str, object]) -> Any:
+    """A config or a stage, with references in one of its sections. What is malformed is left for validation."""
+    if not isinstance(raw, dict):
+        return raw
+    settings = raw.get(section)
+    if isinstance(settings, dict) and isinstance(settings.get("rewards"), list):
+        rewards = [_entry(reward, objects) for reward in settings["rewards"]]
+        raw = raw | {section: settings | {"rewards": rewards}}
+    if isinstance(raw.get("stages"), list):
+        raw = raw | {"stages": [_with_references(stage, section, objects) for stage in raw["stages"]]}
+    return raw
+
+
+def _entry(reward: Any, objects: dict[str, object]) -> Any:
+    if callable(reward):
+        return {"type": _reference(reward, objects)}
+    if isinstance(reward, dict) and callable(reward.get("type")):
+        return reward | {"type": _reference(reward["type"], objects)}
+    return reward
+
+
+def _reference(scorer: object, objects: dict[str, object]) -> str:
+    """Different objects of one name, such as two lambdas, are numbered in order."""
+    stem = IN_MEMORY + _name(scorer)
+    reference = stem
+    number = 1
+    while objects.setdefault(reference, scorer) is not scorer:
+        number += 1
+        reference = f"{stem}_{number}"
+    return reference
+
+
+def _name(scorer: object) -> str:
+    if isinstance(scorer, partial):
+        return _name(scorer.func)
+    own = getattr(scorer, "__name__", type(scorer).__name__)
+    identifier = re.search(r"[A-Za-z_]\w*", own, re.ASCII)  # a lambda's name is in angle brackets
+    return identifier[0] if identifier else "reward"
+
+
+def check_process_count(stage: Stage, processes: int) -> None:
+    if stage.train.batch_size < processes:
+        raise InputError(
+            f"train.batch_size ({stage.train.batch_size}) is less than the {processes} processes, over all of which it "
+            f"counts; use --set train.batch_size={processes} or more, or fewer processes"
+        )
+
+
+def describe_plan(stage: Stage, processes: int) -> str:
+    check_process_count(stage, processes)
+    train = stage.train
+    samples, passes = stage.trainer_settings.epoch(stage)
+    per_process = math.ceil(train.batch_size / processes)
+    micro_batch = min(per_process, train.micro_batch_size)
+    rows = {
+        "trainer": stage.trainer_settings.type,
+        "base model": stage.model.pretrained or "new",
+        "samples per epoch": samples or "counted when the data is opened",
+        "updates per epoch": f"{samples * passes / train.batch_size:g}" if samples else f"samples / {train.batch_size}",
+        "batch per process": f"{per_process} of {train.batch_size}, in micro-batches of {micro_batch}",
+        "length": f"{train.max_steps} updates" if train.max_steps else f"{train.epochs} epochs",
+        "output": stage.output_dir,
+    }
+    lines = [f"{name + ':':<19}{value}" for name, value in rows.items()]
+    if stage.name:
+        lines.insert(0, f"stage {stage.name}")
+    return "\n".join(lines)
+
+
+def full_location(key: str, recorded: str, export: Path) -> str:
+    """The value of `key` that an export records as `recorded`. The run around the export has it in full."""
+    folder = export.resolve().parent
+    run = folder.parent if folder.name == "snapshots" else folder
+    ending = recorded.removeprefix(ELSEWHERE).removeprefix("~/")
+    with suppress(InputError):  # the export may lie outside any run
+        stages = reversed(load_config(run / "config.json").resolved_stages())
+        for own in [value for stage in stages for name, value in locations(stage) if name == key]:
+            if Path(own).is_absolute() and Path(own).as_posix().endswith(f"/{ending}"):
+                return str(own)
+    return os.path.expanduser(recorded)

@@ -4,8 +4,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, Tag, field_validator, model_validator
 
-from diffusion_rl.config.base import REQUIRED, Count, Name, Positive, Section, Share, by_type, key
-from diffusion_rl.config.locations import Location, is_safetensors
+from diffusion_rl.config.base import (
+    REQUIRED,
+    Count,
+    Location,
+    Name,
+    Positive,
+    Section,
+    Share,
+    by_type,
+    is_safetensors,
+    key,
+)
 
 USUAL_LORA_TARGETS = ("to_q", "to_k", "to_v", "to_out.0")
 

@@ -10,6 +10,7 @@ from diffusion_rl.config.base import (
     PLUGIN,
     REQUIRED,
     Count,
+    Location,
     Name,
     Natural,
     Positive,
@@ -19,7 +20,6 @@ from diffusion_rl.config.base import (
     by_type,
     key,
 )
-from diffusion_rl.config.locations import Location
 
 PLACEHOLDER = re.compile(r"\{(\w[\w -]*)\}")
 """`{prompt}` or a field's `{name}` in a judge's question. Other braces, such as those of JSON, are text."""

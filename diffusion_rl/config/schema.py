@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from diffusion_rl.config.root import Config
+from diffusion_rl.config.stage import Config
 
 
 def json_schema() -> dict[str, Any]:

@@ -1,21 +1,24 @@
-"""One trainer with all its sections, and the checks across them."""
+"""The whole config: its stages, how they are merged over the top level, and the checks across sections."""
 
-from typing import Annotated, Any
+from contextlib import suppress
+from functools import reduce
+from operator import getitem
+from pathlib import Path
+from typing import Annotated, Any, Self
 
-from pydantic import StringConstraints, ValidationInfo, field_validator
+from pydantic import StringConstraints, ValidationError, model_validator
 
-from diffusion_rl.config.base import REQUIRED, Natural, Off, Section, key
-from diffusion_rl.config.data import DataConfig, ImagesConfig, WebDatasetConfig
-from diffusion_rl.config.evaluate import EvaluateConfig
-from diffusion_rl.config.load import LoadConfig
-from diffusion_rl.config.locations import Location
-from diffusion_rl.config.model import CascadeArchitecture, ModelConfig, SchedulerConfig, UNetConfig
-from diffusion_rl.config.sample import EvaluationSampler, SampleConfig
-from diffusion_rl.config.tracker import ConsoleConfig, TrackerConfig
-from diffusion_rl.config.train import TrainConfig
-from diffusion_rl.config.trainers import TrainerConfig
-from diffusion_rl.config.trainers.base import TrainerSettings
-from diffusion_rl.config.watch import WatchConfig
+from diffusion_rl.config.base import REQUIRED, key
+from diffusion_rl.config.data import WebDatasetConfig
+from diffusion_rl.config.model import CascadeArchitecture
+from diffusion_rl.config.sections import (
+    EvaluationSampler,
+    SampleConfig,
+    Sections,
+    WatchConfig,
+)
+from diffusion_rl.config.trainers import TrainerConfig, TrainerSettings
+from diffusion_rl.redaction import redact_config
 
 _WHOLE_UNET_LR = 1e-5
 UNRANKED = (
@@ -23,40 +26,26 @@ UNRANKED = (
     "by. That is data.splits.val for a trainer on pictures, and the watch or an evaluate section for one with rewards"
 )
 
+_RUN_KEYS = ("output_dir", "load")
+_RESERVED_NAMES = {"", "export", "checkpoints", "samples", "snapshots", "wandb"}
 
-class Sections(Section):
+
+class RunConfig(Sections):
     """The keys that a config and each of its stages have."""
 
-    seed: Natural = key(0, "Every random draw of the run is derived from this.")
-    output_dir: Location = key("runs/default", "The run folder.", resumable=True)
-    model: ModelConfig = key(ModelConfig(), "The checkpoint to start from.")
-    unet: UNetConfig = key(UNetConfig(), "The denoising network and how it is trained.")
-    scheduler: SchedulerConfig = key(SchedulerConfig(), "The noise schedule.")
-    data: DataConfig | None = key(None, "Prompts or images.")
     trainer: TrainerConfig | None = key(None, "What is trained, with which loss.")
-    sample: SampleConfig = key(SampleConfig(), "How images are drawn.", validate_default=True)
-    train: TrainConfig = key(TrainConfig(), "The loop.", validate_default=True)
-    evaluate: EvaluateConfig | None = key(None, "Evaluation during training. Default, or when empty: none.")
-    watch: WatchConfig | Off = key(WatchConfig(), "On by default for trainers with rewards.", resumable=True)
-    tracker: TrackerConfig = key(ConsoleConfig(), "Where progress is shown.", resumable=True)
-    load: LoadConfig | None = key(None, "An earlier run to resume or to take weights from.", resumable=True)
 
-    @field_validator("evaluate", "load", mode="before")
-    @classmethod
-    def _empty_is_absent(cls, value: Any) -> Any:
-        return None if value == {} else value
-
-    @field_validator("sample", "train")
-    @classmethod
-    def _trainer_defaults(cls, section: Section, info: ValidationInfo) -> Section:
-        trainer = info.data.get("trainer")
-        unet = info.data.get("unet")
-        if trainer is None or unet is None:  # missing or invalid, which is reported elsewhere
-            return section
-        section = section.with_defaults(**trainer.defaults().get(info.field_name, {}))
-        if info.field_name == "train" and not unet.lora and not unet.architecture:
-            section = section.with_defaults(lr=_WHOLE_UNET_LR)
-        return section
+    @model_validator(mode="after")
+    def _apply_trainer_defaults(self) -> Self:
+        if self.trainer is None:  # which `check_sections` reports
+            return self
+        defaults = self.trainer.defaults()
+        train = self.train.with_defaults(**defaults.get("train", {}))
+        if not self.unet.lora and not self.unet.architecture:
+            train = train.with_defaults(lr=_WHOLE_UNET_LR)
+        sample = self.sample.with_defaults(**defaults.get("sample", {}))
+        vars(self).update(train=train, sample=sample)  # the model is frozen, but nobody has seen it yet
+        return self
 
     @property
     def trainer_settings(self) -> TrainerSettings:
@@ -96,10 +85,6 @@ class Sections(Section):
     @property
     def drift_budget(self) -> float | None:
         return getattr(self.trainer, "drift_budget", None)
-
-    @property
-    def has_validation(self) -> bool:
-        return isinstance(self.data, ImagesConfig) and bool(self.data.splits and self.data.splits.val)
 
     def check_sections(self) -> None:
         """Raise ValueError where one section contradicts another."""
@@ -151,9 +136,181 @@ class Sections(Section):
         return name not in own_defaults or getattr(section, name) != own_defaults[name]
 
 
-class Stage(Sections):
+class Stage(RunConfig):
     """A complete run of one trainer."""
 
     name: Annotated[str, StringConstraints(pattern=r"^([A-Za-z0-9][\w-]{0,63})?$")] = key(
         REQUIRED, "The stage's folder under `output_dir`."
     )
+
+
+class Config(RunConfig):
+    """A diffusion_rl run."""
+
+    stages: list[Stage] = key([], "Trainers to run in order; each stage's sections are merged over the top level's.")
+
+    _plugin_folder: str | None = None
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _resolve(cls, raw: Any, validate: Any) -> Self:
+        has_stages = isinstance(raw, dict) and isinstance(raw.get("stages"), list) and raw["stages"]
+        if not has_stages:
+            config: Self = validate(raw)
+            if not config.stages:
+                _check_single_stage(config)
+            return config
+
+        run_keys = {name: raw[name] for name in _RUN_KEYS if name in raw}
+        shared = {name: value for name, value in raw.items() if name != "stages" and name not in _RUN_KEYS}
+        config = validate({**run_keys, "stages": [merge(shared, stage) for stage in raw["stages"]]})
+        _check_stages(config.stages, raw["stages"])
+        for name, section in shared.items():
+            if section and all(_replaces(stage, name, section) for stage in raw["stages"]):
+                raise ValueError(f"{name}: has no effect, because every stage replaces it")
+        return config.model_copy(update=_top_level(shared, config.stages))
+
+    @property
+    def plugin_folder(self) -> str | None:
+        """The folder of the config's file, if the config names a plug-in."""
+        return self._plugin_folder
+
+    def located_in(self, folder: Path) -> Self:
+        """A copy whose plug-ins, if it names any, are looked for in `folder` too."""
+        located = self.model_copy()
+        if _names_a_plugin(self.model_dump()):
+            located._plugin_folder = str(folder)
+        return located
+
+    def resolved_stages(self) -> list[Stage]:
+        """Each stage with its own folder. A config with no `stages` is one nameless stage."""
+        if not self.stages:
+            sections = {name: getattr(self, name) for name in RunConfig.model_fields}
+            return [Stage.model_construct(name="", **sections)]
+        folder = Path(self.output_dir)
+        return [stage.model_copy(update={"output_dir": str(folder / stage.name)}) for stage in self.stages]
+
+
+def merge(base: Any, override: Any) -> Any:
+    """`override` over `base`: a section whose `type` changes is replaced whole, and null removes a key."""
+    if not isinstance(override, dict):
+        return override
+    merged = dict(base) if isinstance(base, dict) and not _changes_type(base, override) else {}
+    for name, value in override.items():
+        if value is None:
+            merged.pop(name, None)
+        else:
+            merged[name] = merge(merged.get(name), value)
+    return merged
+
+
+def as_json(config: RunConfig) -> dict[str, Any]:
+    """The config as it is saved: with its defaults written out, and with no secret."""
+    if isinstance(config, Config) and config.stages:
+        stages = [_dump(stage, set(Stage.model_fields) - set(_RUN_KEYS)) for stage in config.stages]
+        return redact_config({**config.model_dump(mode="json", include=set(_RUN_KEYS)), "stages": stages})
+    raw = _dump(config, set(RunConfig.model_fields))
+    # A stage may carry shared settings that it does not use itself; alone, it would be refused for them.
+    for path in config.unused_keys():
+        section, name = path.split(".")
+        del raw[section][name]
+    return redact_config(raw)
+
+
+def _dump(config: RunConfig, names: set[str]) -> dict[str, Any]:
+    raw = config.model_dump(mode="json", include=names)
+    if not config.trainer_settings.rolls_out and "eta" not in config.sample.model_fields_set:
+        del raw["sample"]["eta"]  # written out, it would apply to previews and evaluation too
+    if config.unet.lora:
+        for name in {"rank", "targets"} - config.unet.lora.model_fields_set:
+            del raw["unet"]["lora"][name]  # written out, a loaded LoRA would have to match it
+    return raw
+
+
+def _top_level(shared: dict[str, Any], stages: list[Stage]) -> dict[str, Any]:
+    """The sections that a config with stages shows: what all stages agree on, or else what the top level says."""
+    sections = {}
+    for name in RunConfig.model_fields.keys() - _RUN_KEYS:
+        first = getattr(stages[0], name)
+        if all(getattr(stage, name) == first for stage in stages):
+            sections[name] = first
+        elif name in shared:
+            with suppress(ValidationError):  # a part of a section, which only the stages complete
+                sections[name] = getattr(RunConfig.model_validate({name: shared[name]}), name)
+    return sections
+
+
+def _names_a_plugin(node: Any) -> bool:
+    if isinstance(node, dict):
+        return ":" in str(node.get("type")) or _names_a_plugin(list(node.values()))
+    return isinstance(node, list) and any(map(_names_a_plugin, node))
+
+
+def _changes_type(base: dict[str, Any], override: dict[str, Any]) -> bool:
+    return "type" in base and "type" in override and base["type"] != override["type"]
+
+
+def _replaces(stage: Any, name: str, section: Any) -> bool:
+    """Whether a stage, as it is written, takes nothing from the top level's `section`."""
+    if not isinstance(section, dict) or not _has_key(stage, name):
+        return False
+    return not isinstance(stage[name], dict) or _changes_type(section, stage[name])
+
+
+def every_stage_sets(raw: dict[str, Any], path: str) -> bool:
+    """Whether every stage replaces the top level's value of the dotted key. A section is merged, and not replaced."""
+    stages = raw.get("stages")
+    if not (isinstance(stages, list) and stages and all(_has_key(part, path) for part in [raw, *stages])):
+        return False
+    return not isinstance(reduce(getitem, path.split("."), raw), dict)
+
+
+def _has_key(raw: Any, path: str) -> bool:
+    """Whether nested dicts have the dotted key."""
+    for name in path.split("."):
+        if not isinstance(raw, dict) or name not in raw:
+            return False
+        raw = raw[name]
+    return True
+
+
+def _check_single_stage(config: Config) -> None:
+    config.check_sections()
+    if unused := config.unused_keys():
+        path = next(iter(unused))
+        raise ValueError(f"{path}: has no effect, because {unused[path]}")
+
+
+def _check_stages(stages: list[Stage], written: list[Any]) -> None:
+    for index, stage in enumerate(stages):
+        try:
+            _check_stage(stage, written[index], stages)
+        except ValueError as error:
+            raise ValueError(f"stages.{index} ({stage.name}): {error}") from None
+    loras = [stage.unet.lora for stage in stages if stage.unet.lora]
+    shapes = {(lora.rank, lora.alpha or lora.rank, tuple(lora.targets)) for lora in loras}
+    if len(shapes) > 1:
+        raise ValueError("unet.lora: the stages train one LoRA, so its rank, alpha and targets must be the same in all")
+
+
+def _check_stage(stage: Stage, written: Any, stages: list[Stage]) -> None:
+    names = [other.name.lower() for other in stages]
+    if stage.name.lower() in _RESERVED_NAMES or names.count(stage.name.lower()) > 1:
+        raise ValueError(f'name: "{stage.name}" is taken; choose another')
+    for name in _RUN_KEYS:
+        if _has_key(written, name):
+            raise ValueError(f"{name}: belongs at the top level")
+    stage.check_sections()
+    if _base_model(stage) != _base_model(stages[0]):
+        raise ValueError(
+            "model.pretrained, its other files, unet.architecture and scheduler must be the same in every stage"
+        )
+    for path, reason in stage.unused_keys().items():
+        used_elsewhere = any(other.trainer and path not in other.unused_keys() for other in stages)
+        if _has_key(written, path) or not used_elsewhere:
+            raise ValueError(f"{path}: has no effect, because {reason}")
+
+
+def _base_model(stage: Stage) -> tuple[object, ...]:
+    files = stage.model.model_dump(include={"pretrained", "config", "revision", "variant", "vae", "loras"})
+    return files, stage.unet.architecture, stage.scheduler

@@ -1,31 +1,37 @@
-"""Turning stored records into decoded examples. Their order does not depend on the number of workers."""
+"""Examples: how they are captioned, split and decoded. Their order does not depend on the number of workers."""
 
 import os
 import signal
 import threading
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image, ImageOps
 from torch.utils.data import DataLoader, Dataset
 
 from diffusion_rl import redaction
-from diffusion_rl.config.data import Transform
-from diffusion_rl.data.buckets import Buckets
-from diffusion_rl.data.image_files import decode_image
-from diffusion_rl.data.preprocessing import Geometry, apply_transforms, fit, is_random, to_torchvision
+from diffusion_rl.config.data import Splits, Transform
+from diffusion_rl.data.images import Buckets, Geometry, apply_transforms, decode_image, fit, is_random, to_torchvision
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
-from diffusion_rl.functional.randomness import seeded
+from diffusion_rl.functional.randomness import permutation, seeded
 from diffusion_rl.io.images import Size
+from diffusion_rl.io.text import clean_line
 
 log = redaction.logger(__name__)
 
+
 _EXAMPLES_A_JOB = 16
+
+Lines = tuple[str, ...]
+
+Item = TypeVar("Item")
+Captions = Literal["required", "optional", "ignored"]
 
 
 class Position(NamedTuple):
@@ -191,3 +197,93 @@ class BrokenSamples:
                 f"{self.source}: {self.count} samples are unusable, more than data.max_broken ({self.max_share:g}) "
                 f"allows. The last was {error}"
             )
+
+
+def caption_columns(chosen: str | None) -> tuple[str, ...]:
+    return (chosen,) if chosen else ("text", "caption", "prompt")
+
+
+def caption_lines(value: Any, where: str) -> Lines:
+    """The lines of a text, or the texts of a list, that are not blank."""
+    if isinstance(value, str):
+        value = value.split("\n")
+    elif value is None:
+        value = []
+    if not isinstance(value, list) or not all(isinstance(line, str) for line in value):
+        raise InputError(f"{where}: the caption {value!r:.80} is not text")
+    return tuple(filter(None, (clean_line(line, where) for line in value)))
+
+
+class Captioner:
+    """Gives an example its caption, as `data.caption_lines` says."""
+
+    def __init__(self, choice: str | None) -> None:
+        self.choice = choice
+
+    def __call__(self, example: Example, lines: Lines | None) -> Example:
+        if lines is None:
+            return example
+        if len(lines) > 1 and self.choice is None:
+            self.choice = "join"
+            log.warning(
+                'captions of several lines, such as that of %s, are joined. Set data.caption_lines to "random" to '
+                'draw one each time, as OneTrainer does, or to "first", as kohya\'s scripts do',
+                example.name,
+            )
+        if len(lines) > 1 and self.choice != "join":
+            return replace(example, caption=lines[0], alternatives=lines if self.choice == "random" else ())
+        return replace(example, caption=clean_line(" ".join(lines), example.name))
+
+
+class ImageData(ABC):
+    """An endless, seeded order of training examples, and fixed held-out ones."""
+
+    captions: list[str] | None = None
+    """Every training caption, where they are known beforehand."""
+
+    @property
+    @abstractmethod
+    def epoch_samples(self) -> int: ...
+
+    @abstractmethod
+    def batches(self, step: int, batch_size: int, skip: Container[Any] = ()) -> Iterator[list[Example]]:
+        """Yield this process's part of each batch from `step` on. Images with a digest in `skip` stay undecoded."""
+
+    @abstractmethod
+    def read(self, *splits: str, buckets: Buckets | None = None) -> Iterator[Example]:
+        """Read the first of `splits` that is not empty, alike on every process and with no random transform.
+
+        `buckets` replace those of training.
+        """
+
+    @abstractmethod
+    def fingerprints(self) -> dict[str, str]:
+        """Return a hash of each part of the data, by its name in a sentence."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        return None
+
+
+def split(items: Sequence[Item], shares: Splits | None, seed: int, unit: str) -> dict[str, list[Item]]:
+    """Divide `items` into seeded train, val and test parts, each in the original order."""
+    val_count = _part_size(shares.val, len(items)) if shares else 0
+    test_count = _part_size(shares.test, len(items)) if shares else 0
+    held_out = val_count + test_count
+    if held_out >= len(items):
+        raise InputError(f"data.splits: {len(items)} {unit} are too few to give each split at least one")
+    order = permutation(len(items), seed, "splits")
+    parts = {"val": order[:val_count], "test": order[val_count:held_out], "train": order[held_out:]}
+    return {name: [items[index] for index in sorted(part)] for name, part in parts.items()}
+
+
+def _part_size(share: float, total: int) -> int:
+    """A part that has a share is never empty."""
+    return max(1, round(share * total)) if share else 0
+
+
+def first_filled(parts: Mapping[str, list[Item]], names: Sequence[str]) -> list[Item]:
+    """Return the first of the named parts that is not empty."""
+    return next((parts[name] for name in names if parts[name]), [])

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from diffusion_rl.data.examples import Example
 from diffusion_rl.data.loading import to_inputs, to_masks
-from diffusion_rl.functional.gaussian import Gaussian
+from diffusion_rl.functional.schedules import Gaussian
 from diffusion_rl.io.files import atomic
 from diffusion_rl.io.images import Size
 from diffusion_rl.models.inputs import Inputs, concatenate

@@ -18,15 +18,13 @@ from diffusion_rl.config.data import (
     WebDatasetConfig,
     sets_the_shape,
 )
-from diffusion_rl.data.base import Captions, ImageData
-from diffusion_rl.data.buckets import Buckets
-from diffusion_rl.data.examples import Example
-from diffusion_rl.data.listed import ListedData
-from diffusion_rl.data.pairs import read_pairs
-from diffusion_rl.data.scanning import scan_folder
-from diffusion_rl.data.shapes import draw_shapes
-from diffusion_rl.data.sharing import indexed_once
-from diffusion_rl.data.streamed import StreamedData
+from diffusion_rl.data.examples import Captions, Example, ImageData
+from diffusion_rl.data.images import Buckets
+from diffusion_rl.data.listed.dataset import ListedData, indexed_once
+from diffusion_rl.data.listed.folder import scan_folder
+from diffusion_rl.data.listed.pairs import read_pairs
+from diffusion_rl.data.listed.shapes import draw_shapes
+from diffusion_rl.data.shards.dataset import StreamedData
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.images import Size
 from diffusion_rl.models.inputs import Inputs

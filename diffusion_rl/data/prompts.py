@@ -10,10 +10,10 @@ from diffusion_rl import redaction
 from diffusion_rl.config.data import PromptsConfig
 from diffusion_rl.config.messages import nearest
 from diffusion_rl.data import tables
-from diffusion_rl.data.hub_sets import local_copy, training_files
+from diffusion_rl.data.tables import local_copy, training_files
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.text import clean_line, read_text
-from diffusion_rl.vision.loading import imagenet_labels
+from diffusion_rl.models.vision import imagenet_labels
 
 log = redaction.logger(__name__)
 

@@ -1,16 +1,32 @@
-"""Tables as spreadsheets and data sets save them: CSV, TSV, JSON, JSON lines, parquet and Arrow."""
+"""Tables as spreadsheets and Hugging Face data sets save them: CSV, TSV, JSON, JSON lines, parquet and Arrow."""
 
 import csv
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pyarrow
+import pyarrow.parquet
+from huggingface_hub import snapshot_download
+
+from diffusion_rl import redaction
 from diffusion_rl.config.parsing import parse_json, unique_keys
-from diffusion_rl.data.columnar import COLUMNAR, ColumnarFile
+from diffusion_rl.data.images import is_hidden
 from diffusion_rl.errors import InputError
+from diffusion_rl.io.hub import loading
 from diffusion_rl.io.text import read_text
+
+log = redaction.logger(__name__)
+
+
+COLUMNAR = (".parquet", ".arrow")
+GROUPS_SHUFFLED_TOGETHER = 4
 
 DELIMITED = (".csv", ".tsv")
 SUFFIXES = (*DELIMITED, ".json", ".jsonl", ".ndjson", *COLUMNAR)
@@ -18,6 +34,77 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _MAX_TITLE_LINES = 20
 _JSON_FORMATS = "a .json file holds one list of rows, and a .jsonl file one object a line"
+
+_ADDRESS = re.compile(r"hf://datasets/(?P<repository>[^/]+/[^/@]+)(?:@(?P<revision>[^/]+))?/?(?P<part>.*?)/?")
+_TRAINING_SPLIT = re.compile(r"(^|[^a-z])train(ing)?([^a-z]|$)")
+_NOT_DATA = ("state.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json")
+
+
+class ColumnarFile:
+    """An Arrow file, as `datasets` saves one to disk, is one group that is mapped into memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._whole = None
+        with self._reading():
+            if path.suffix.lower() == ".arrow":
+                self._whole = pyarrow.ipc.open_stream(pyarrow.memory_map(str(path))).read_all()
+                self.schema, self.groups = self._whole.schema, 1
+            else:
+                self._parquet = pyarrow.parquet.ParquetFile(path)
+                self.schema, self.groups = self._parquet.schema_arrow, self._parquet.num_row_groups
+
+    @property
+    def picture_columns(self) -> list[str]:
+        """Bytes, or Hugging Face's images, which are bytes and a path."""
+        return [field.name for field in self.schema if "binary" in str(field.type)]
+
+    def read(self, group: int, columns: Sequence[str]) -> Any:
+        with self._reading():
+            if self._whole is not None:
+                return self._whole.select(columns)
+            return self._parquet.read_row_group(group, list(columns))
+
+    def rows(self, columns: Sequence[str]) -> list[list[dict[str, Any]]]:
+        """Each group's rows."""
+        return [self.read(group, columns).to_pylist() for group in range(self.groups)]
+
+    def plain_rows(self) -> list[list[dict[str, Any]]]:
+        return self.rows([name for name in self.schema.names if name not in self.picture_columns])
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, pyarrow.ArrowException) as error:
+            raise InputError(f"{self.path}: not a readable {self.path.suffix[1:]} file ({error})") from None
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A picture that is read when it is called."""
+
+    path: Path
+    row_group: int
+    row: int
+    column: str
+
+    def __call__(self) -> bytes:
+        value = _column(self.path, self.row_group, self.column)[self.row].as_py()
+        content = value.get("bytes") if isinstance(value, dict) else value
+        if not isinstance(content, bytes):
+            raise InputError(f"{self.path}: {self.column} does not hold a picture's bytes")
+        return content
+
+
+@lru_cache(maxsize=2 * (GROUPS_SHUFFLED_TOGETHER + 1))  # a pair has two columns
+def _column(path: Path, group: int, name: str) -> Any:
+    return ColumnarFile(path).read(group, [name])[name]
+
+
+def forget_cells() -> None:
+    """The files may have changed since an earlier run of this process."""
+    _column.cache_clear()
 
 
 class Row(NamedTuple):
@@ -164,3 +251,34 @@ def _find_header(lines: list[str], path: Path, wanted: Sequence[str]) -> _Header
                 columns.pop()
             return _Header(number, delimiter, columns)
     raise NoHeaderError(f"{path}: no header with a {' or '.join(wanted)} column")
+
+
+def local_copy(location: str) -> Path:
+    """The path itself, or the downloaded copy of `hf://datasets/OWNER/NAME[@REVISION][/FILE_OR_FOLDER]`."""
+    if not location.startswith("hf://"):
+        return Path(location)
+    address = _ADDRESS.fullmatch(location)
+    if address is None:
+        raise InputError(f"{location}: a data set on the hub is named hf://datasets/OWNER/NAME")
+    part = address["part"]
+    with loading(location):
+        folder = snapshot_download(
+            address["repository"],
+            repo_type="dataset",
+            revision=address["revision"],
+            allow_patterns=[part, f"{part}/*"] if part else None,
+        )
+    if not Path(folder, part).exists():
+        raise InputError(f"{location}: the data set has no {part}")
+    return Path(folder, part)
+
+
+def training_files(folder: Path, suffixes: Sequence[str]) -> list[Path]:
+    """The folder's files of these kinds. Where their names give a `train` split, the other splits are left out."""
+    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    tables = [name for name in names if name.lower().endswith(tuple(suffixes)) and not is_hidden(name)]
+    tables = [name for name in tables if Path(name).name not in _NOT_DATA and not Path(name).name.startswith("cache-")]
+    training = [name for name in tables if _TRAINING_SPLIT.search(name.lower())] or tables
+    if others := sorted(set(tables) - set(training)):
+        log.info("%s: the train split is read, and not %s", folder, ", ".join(others[:5]))
+    return [folder / name for name in training]

@@ -1,1 +1,1 @@
-"""Image features, the metrics on them, and the run report."""
+"""Judging a model: fixed seeds, their scores, and the choice of the best step."""

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from diffusion_rl import redaction
+from diffusion_rl.config.sections import WatchConfig
 from diffusion_rl.config.stage import Stage
-from diffusion_rl.config.watch import WatchConfig
+from diffusion_rl.evaluation.probe import FixedSeeds
 from diffusion_rl.functional import pictures
-from diffusion_rl.io.run_folder import RunFolder
+from diffusion_rl.models.sampler import check_settings
 from diffusion_rl.rewards.collection import Rewards
-from diffusion_rl.sampling.fixed import FixedSeeds
-from diffusion_rl.sampling.images import check_settings
+from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.trainers.rewarded import RewardedTrainer
 
 log = redaction.logger(__name__)

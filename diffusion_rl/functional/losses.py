@@ -1,16 +1,19 @@
-"""The supervised denoising loss and its weights, and other losses on samples."""
+"""Losses on real pictures: denoising with its weights and timesteps, and preferences between pairs."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Generator, Tensor
 
-from diffusion_rl.functional.gaussian import Gaussian
-from diffusion_rl.functional.schedule import DiscreteSchedule, Schedule, interpolate_std
+from diffusion_rl.functional.randomness import normal_like
+from diffusion_rl.functional.schedules import DiscreteSchedule, Gaussian, Schedule, interpolate_std
 
 VARIATIONAL_WEIGHT = 0.001
+
+LOSS_HISTORY = 10
 
 
 class Noised(NamedTuple):
@@ -101,3 +104,78 @@ def unit_slope(x: Tensor, gradient: Tensor) -> Tensor:
     """[B]: mean(x g / rms(g)), a loss that pulls each row of `x` as `gradient` does, but all rows equally hard."""
     direction = F.normalize(gradient.flatten(1), dim=1)
     return (x.flatten(1) * direction).sum(1) / direction.shape[1] ** 0.5
+
+
+def noised(
+    schedule: Schedule,
+    x0: Tensor,
+    t: Tensor,
+    generators: Sequence[Generator],
+    offset_noise: float = 0.0,
+    input_perturbation: float = 0.0,
+) -> Noised:
+    """`x0` [B, C, H, W] at `t` [B].
+
+    Offset noise is shared by all pixels of a channel. An input perturbation is noise in the input that the target
+    lacks (Ning et al. 2023).
+    """
+    noise = normal_like(x0, generators)
+    if offset_noise:
+        noise = noise + offset_noise * normal_like(x0[:, :, :1, :1], generators)
+    input_noise = noise
+    if input_perturbation:
+        input_noise = noise + input_perturbation * normal_like(x0, generators)
+    return Noised(schedule.add_noise(x0, input_noise, t), t, x0, noise)
+
+
+def uniform_probabilities(count: int) -> Tensor:
+    return torch.full((count,), 1 / count, dtype=torch.float64)
+
+
+def logit_normal_probabilities(count: int) -> Tensor:
+    """[T]: the mass of sigmoid(N(0, 1)) in each of T equal bins (Esser et al. 2024)."""
+    return torch.special.ndtr(torch.linspace(0, 1, count + 1, dtype=torch.float64).logit()).diff()
+
+
+def loss_aware_probabilities(history: Tensor) -> Tensor:
+    """[T] proportional to the RMS of each row of `history` [T, 10] (Nichol and Dhariwal 2021, eq. 18).
+
+    Uniform while any entry is NaN, which stands for a loss not seen yet. A thousandth always stays uniform.
+    """
+    uniform = uniform_probabilities(len(history))
+    if history.isnan().any() or not history.any():
+        return uniform
+    rms = history.double().square().mean(1).sqrt()
+    return 0.999 * rms / rms.sum() + 0.001 * uniform
+
+
+def record_losses(history: Tensor, indices: Tensor, losses: Tensor) -> Tensor:
+    """`history` [T, 10] with each of `losses` [B] pushed onto the row of its timestep."""
+    history = history.clone()
+    for index, loss in zip(indices.tolist(), losses, strict=True):
+        history[index] = torch.cat([history[index, 1:], loss[None]])
+    return history
+
+
+def draw_indices(probabilities: Tensor, uniform: Tensor) -> Tensor:
+    """[B] indices into `probabilities` [T], by the inverse CDF of `uniform` [B]."""
+    return torch.searchsorted(probabilities.cumsum(0), uniform.double(), right=True).clamp(max=len(probabilities) - 1)
+
+
+def preference_margin(errors: Tensor, reference_errors: Tensor) -> Tensor:
+    """[B]: how much more the model has improved on the chosen image than on the rejected one.
+
+    Both arguments are denoising errors [2, B], with the chosen images' first.
+    """
+    chosen_gain, rejected_gain = reference_errors - errors
+    return chosen_gain - rejected_gain
+
+
+def dpo_loss(margin: Tensor, beta: float) -> Tensor:
+    """[B]: -log sigmoid(beta margin / 2), which starts at log 2 (Diffusion-DPO, Wallace et al. 2023)."""
+    return -F.logsigmoid(beta / 2 * margin)
+
+
+def ranked_rightly(margin: Tensor) -> Tensor:
+    """[B]: 1 where the chosen image is preferred, 0 where the rejected one is, and 1/2 for a tie."""
+    return (margin.detach().sign() + 1) / 2

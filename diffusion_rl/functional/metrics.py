@@ -48,22 +48,22 @@ def squared_mmd(x: Tensor, y: Tensor, paired: bool = False) -> float:
 
 
 def kernel_distance(
-    x: Tensor, y: Tensor, subsets: int, size: int, source: Generator, paired: bool = False
+    x: Tensor, y: Tensor, subsets: int, size: int, rng: Generator, paired: bool = False
 ) -> tuple[float, float]:
     """KID's mean and standard deviation over random subsets of `size` rows."""
     values = []
     for _ in range(1 if size == len(x) == len(y) else subsets):
-        rows = torch.randperm(len(x), generator=source)[:size]
-        other_rows = rows if paired else torch.randperm(len(y), generator=source)[:size]
+        rows = torch.randperm(len(x), generator=rng)[:size]
+        other_rows = rows if paired else torch.randperm(len(y), generator=rng)[:size]
         values.append(squared_mmd(x[rows], y[other_rows], paired))
     std, mean = torch.std_mean(torch.tensor(values, dtype=torch.float64), correction=0)
     return float(mean), float(std)
 
 
-def inception_score(logits: Tensor, splits: int, source: Generator) -> tuple[float, float]:
+def inception_score(logits: Tensor, splits: int, rng: Generator) -> tuple[float, float]:
     """Mean and std over shuffled parts of exp(E KL(p(y | x) || p(y))), from logits [N, K] (Salimans et al. 2016)."""
     scores = []
-    for rows in torch.randperm(len(logits), generator=source).tensor_split(splits):
+    for rows in torch.randperm(len(logits), generator=rng).tensor_split(splits):
         p = logits[rows].double().softmax(1)
         scores.append((torch.xlogy(p, p) - torch.xlogy(p, p.mean(0))).sum(1).mean().exp())
     std, mean = torch.std_mean(torch.stack(scores), correction=0)

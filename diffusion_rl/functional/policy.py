@@ -1,11 +1,14 @@
-"""Advantages and the clipped policy loss."""
+"""Learning from rewards: advantages, the clipped policy loss, NFT, and the regression over branches."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from diffusion_rl.functional.gaussian import Gaussian
+from diffusion_rl.functional.schedules import Gaussian
+
+_LEAST_VARIANCE = 1e-12
 
 
 def clipped_policy_loss(log_ratio: Tensor, advantages: Tensor, clip_range: float) -> Tensor:
@@ -61,3 +64,43 @@ def per_prompt_advantages(
         if len(updated[prompt]) >= min_count:
             advantages[rows] = standardize(rewards[rows], rewards.new_tensor(updated[prompt]))
     return advantages, updated
+
+
+def nft_loss(
+    x0: Tensor, old_x0: Tensor, sample: Tensor, advantages: Tensor, beta: float, advantage_clip: float
+) -> Tensor:
+    """[B]: (c / beta) (p l(old + beta (x0 - old)) + (1 - p) l(old - beta (x0 - old))) (Zheng et al. 2025).
+
+    p = 1/2 + A / (2 c) for advantages A within [-c, c]. With d = estimate - sample, l = mean(d^2) / mean(|d|), and
+    no gradient passes through that divisor.
+    """
+    probability = 0.5 + advantages / (2 * advantage_clip)
+    move = beta * (x0 - old_x0)
+    positive = _self_weighted_error(old_x0 + move - sample)
+    negative = _self_weighted_error(old_x0 - move - sample)
+    return advantage_clip / beta * (probability * positive + (1 - probability) * negative)
+
+
+def _self_weighted_error(error: Tensor) -> Tensor:
+    size = error.detach().abs().flatten(1).mean(1).clamp(min=1e-5)
+    return error.square().flatten(1).mean(1) / size
+
+
+def refreshed(noise: Tensor, fresh: Tensor, share: float) -> Tensor:
+    """sqrt(1 - share) noise + sqrt(share) fresh, which has unit variance if both have."""
+    return math.sqrt(1 - share) * noise + math.sqrt(share) * fresh
+
+
+def regression_directions(samples: Tensor, ridge: float) -> Tensor:
+    """[groups, G, C, H, W]: directions V for which sum_i A_i V_i is the slope of a plane fitted to any values A_i.
+
+    With the rows of U the group's `samples` less their mean, scaled to mean(U^2) = 1, and with D dimensions,
+    V = (U U^T / D + ridge I)^-1 U. That is ridge regression in its dual form (Saunders et al. 1998).
+    """
+    rows = samples.flatten(2)
+    centered = rows - rows.mean(1, keepdim=True)
+    variance = centered.square().mean((1, 2), keepdim=True)
+    scaled = centered / variance.clamp(min=_LEAST_VARIANCE).sqrt()
+    gram = scaled @ scaled.mT / scaled.shape[2]
+    identity = torch.eye(gram.shape[1], dtype=gram.dtype, device=gram.device)
+    return torch.linalg.solve(gram + ridge * identity, scaled).view_as(samples)

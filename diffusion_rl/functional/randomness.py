@@ -18,7 +18,7 @@ def generator(*key: int | str) -> Generator:
     return Generator().manual_seed(derive_seed(*key))
 
 
-def seeds(indices: Sequence[int], *key: int | str) -> list[Generator]:
+def generators_for(indices: Sequence[int], *key: int | str) -> list[Generator]:
     """A generator for each of the samples with these global indices."""
     return [generator(*key, index) for index in indices]
 
@@ -27,17 +27,17 @@ def permutation(length: int, *key: int | str) -> list[int]:
     return torch.randperm(length, generator=generator(*key)).tolist()
 
 
-def randint(high: int, source: Generator) -> int:
-    return int(torch.randint(high, (), generator=source))
+def randint(high: int, rng: Generator) -> int:
+    return int(torch.randint(high, (), generator=rng))
 
 
-def randint_between(least: int, greatest: int, source: Generator) -> int:
-    return least + randint(greatest - least + 1, source)
+def randint_between(least: int, greatest: int, rng: Generator) -> int:
+    return least + randint(greatest - least + 1, rng)
 
 
 def normal(generators: Sequence[Generator], shape: Sequence[int]) -> Tensor:
     """[B, *shape], each row from its own generator."""
-    return torch.stack([torch.randn(tuple(shape), generator=source) for source in generators])
+    return torch.stack([torch.randn(tuple(shape), generator=rng) for rng in generators])
 
 
 def normal_like(batch: Tensor, generators: Sequence[Generator]) -> Tensor:
@@ -46,7 +46,7 @@ def normal_like(batch: Tensor, generators: Sequence[Generator]) -> Tensor:
 
 def uniform(generators: Sequence[Generator]) -> Tensor:
     """[B] in [0, 1), each from its own generator."""
-    return torch.stack([torch.rand((), generator=source) for source in generators])
+    return torch.stack([torch.rand((), generator=rng) for rng in generators])
 
 
 @contextmanager

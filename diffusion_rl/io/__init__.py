@@ -1,1 +1,1 @@
-"""Files, text, images, HTTP and the run folder."""
+"""Files, text, images, messages, HTTP and the hub."""

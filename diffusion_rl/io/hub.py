@@ -1,19 +1,22 @@
-"""Files and networks from a folder or the hub. Missing weights are an error, never a random network."""
+"""Files and networks from a folder or the hub, and uploads to it. Missing weights are an error."""
 
 import hashlib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
+from huggingface_hub import HfApi, hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, HFValidationError
+from huggingface_hub.utils import validate_repo_id
 
 from diffusion_rl.config.parsing import read_json
-from diffusion_rl.errors import InputError
+from diffusion_rl.errors import InputError, RunError
+
+_NOT_ALLOWED = (401, 403)
 
 
 @contextmanager
@@ -111,3 +114,28 @@ class Repository:
         if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # what transformers makes of missing files
             raise InputError(f"{what} has no vocabulary")
         return tokenizer
+
+
+def check_repository_name(repository: str) -> None:
+    try:
+        validate_repo_id(repository)
+    except HFValidationError as error:
+        raise InputError(f"--push {repository}: expected OWNER/NAME. {error}") from None
+
+
+def upload(folder: Path, files: Sequence[str], repository: str, message: str) -> str:
+    """Upload these files of `folder` and no others, and return the repository's address. A new one is private."""
+    hub = HfApi()
+    try:
+        address = hub.create_repo(repository, private=True, exist_ok=True)
+        hub.upload_folder(
+            repo_id=address.repo_id, folder_path=folder, allow_patterns=list(files), commit_message=message
+        )
+    except Exception as error:  # of the network, the hub or its client
+        problem = f"--push {repository}: the export is in {folder}, but was not uploaded"
+        reason = " ".join(str(error).split())[:400]
+        if getattr(getattr(error, "response", None), "status_code", None) in _NOT_ALLOWED:
+            advice = "Run `hf auth login`, or set HF_TOKEN, with a token that may write there"
+            raise InputError(f"{problem}. {advice} ({reason})") from None
+        raise RunError(f"{problem}: {reason}") from None
+    return str(address)

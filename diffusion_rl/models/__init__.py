@@ -1,1 +1,1 @@
-"""The model families behind one interface, with their adapters, tokens and exports."""
+"""The model families behind one interface, with their sampler, adapters and tokens."""

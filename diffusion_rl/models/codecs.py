@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from diffusion_rl.errors import InputError
-from diffusion_rl.functional.gaussian import Gaussian
+from diffusion_rl.functional.schedules import Gaussian
 from diffusion_rl.io.hub import fingerprint
 from diffusion_rl.models.source import Source
 from diffusion_rl.parallel.precision import at_least_fp32, autocast, store_frozen_layers

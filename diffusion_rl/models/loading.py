@@ -4,18 +4,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from diffusion_rl.config.locations import ELSEWHERE, is_safetensors, locations
+from diffusion_rl.config.base import ELSEWHERE, is_safetensors, locations
 from diffusion_rl.config.model import CascadeArchitecture, ModelConfig
-from diffusion_rl.config.stage import Sections
+from diffusion_rl.config.sections import Sections
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import seeded
 from diffusion_rl.io.images import Size
 from diffusion_rl.models.families import cascade, flux, klein, pixel, qwen_image, sd, sd3, sdxl, z_image
 from diffusion_rl.models.model import DiffusionModel
-from diffusion_rl.models.single_file import SingleFile, check_checkpoint, guess_configs
-from diffusion_rl.models.source import INDEX, Source
+from diffusion_rl.models.source import INDEX, SingleFile, Source, check_checkpoint, guess_configs
 from diffusion_rl.models.weights.delta import merge_into
-from diffusion_rl.models.weights.foreign import read_lora
+from diffusion_rl.models.weights.files import read_lora
 
 # By the `_class_name` in model_index.json. The last three have no stock pipeline, and name our own exports.
 _FAMILIES: dict[str, Callable[[Source, Sections], DiffusionModel]] = {

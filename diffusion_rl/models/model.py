@@ -1,26 +1,73 @@
-"""The interface that trainers and samplers see."""
+"""The model that trainers and samplers see, its denoiser, and its family's conventions."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from diffusion_rl.config.model import USUAL_LORA_TARGETS
-from diffusion_rl.config.sample import DEFAULT_GUIDANCE_SCALE, SampleConfig
-from diffusion_rl.functional.gaussian import Gaussian
-from diffusion_rl.functional.randomness import normal, seeds
-from diffusion_rl.functional.schedule import Schedule
+from diffusion_rl.config.sections import DEFAULT_GUIDANCE_SCALE, SampleConfig
+from diffusion_rl.functional.randomness import generators_for, normal
+from diffusion_rl.functional.schedules import Gaussian, Schedule
 from diffusion_rl.io.images import Size
 from diffusion_rl.models.codecs import Codec
-from diffusion_rl.models.conditioner import Augmentation, Conditioner
-from diffusion_rl.models.denoiser import Denoiser
+from diffusion_rl.models.conditioners import Augmentation, Conditioner
 from diffusion_rl.models.inputs import Condition, Inputs
+from diffusion_rl.models.schedulers import build_schedule
 from diffusion_rl.models.source import Source
-from diffusion_rl.models.text.clip import ClipEncoder
+from diffusion_rl.models.text import ClipEncoder
 from diffusion_rl.parallel.precision import at_least_fp32, autocast
 from diffusion_rl.parallel.strategy import Pass, PassInputs
+
+
+class Denoiser(ABC):
+    """A diffusers network, and how its family calls it. `name` is its component's name in the pipeline."""
+
+    def __init__(self, network: Any, name: str = "unet") -> None:
+        self.network = network
+        self.name = name
+
+    @abstractmethod
+    def __call__(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
+        """The output for `x` [B, C, H, W] at `t` [B]."""
+
+    @property
+    def sample_size(self) -> int | Sequence[int]:
+        """The side, or the height and width, of `x` in the images that a stock pipeline draws by default."""
+        return self.network.config.sample_size
+
+    @property
+    def side_multiple(self) -> int:
+        """The height and width of `x` must be multiples of this."""
+        return 1
+
+    def schedule(self, config: dict[str, Any], height: int, width: int) -> Schedule:
+        """The noise schedule of a scheduler's config, for an `x` of this size."""
+        return build_schedule(config)
+
+    def rescaled(self, guided: Tensor, positive: Tensor) -> Tensor:
+        """What its stock pipeline makes of a prediction with classifier-free guidance."""
+        return guided
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        """The repeated parts of the network, which hold most of its weights."""
+        kinds = self.network._no_split_modules or ["ResnetBlock2D"]
+
+        def listed(module: nn.Module) -> list[nn.Module]:
+            return [part for part in module.modules() if any(kind.__name__ in kinds for kind in type(part).__mro__)]
+
+        return [block for block in listed(self.network) if listed(block) == [block]]
+
+
+class TextUNet(Denoiser):
+    """A UNet that cross-attends to the text."""
+
+    def __call__(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
+        return self.network(x, t, condition["text"]).sample
 
 
 def usual_arguments(scale: float, negative_prompt: str) -> list[str]:
@@ -156,7 +203,7 @@ class DiffusionModel:
         """One row that the denoiser can take, at the highest noise level, made without any data."""
         embeddings = torch.ones(1, self.embedding_dim) if self.embedding_dim else None
         inputs = Inputs(["a picture"], embeddings, images=torch.zeros(1, 3, *self.default_size))
-        x = normal(seeds([0], "health"), self.latent_shape)
+        x = normal(generators_for([0], "health"), self.latent_shape)
         return x.to(self.device), self.schedule.training_timesteps()[-1:].to(self.device), self.condition(inputs)
 
     def encode(self, images: Tensor) -> Gaussian:

@@ -9,9 +9,7 @@ import torch
 
 from diffusion_rl.config.model import SchedulerConfig
 from diffusion_rl.errors import InputError
-from diffusion_rl.functional.betas import make_betas, zero_terminal_snr
-from diffusion_rl.functional.flow import FlowSchedule
-from diffusion_rl.functional.schedule import DiscreteSchedule, Schedule
+from diffusion_rl.functional.schedules import DiscreteSchedule, FlowSchedule, Schedule, make_betas, zero_terminal_snr
 
 NEW_MODEL = {"_class_name": "DDIMScheduler", "beta_schedule": "squaredcos_cap_v2", "clip_sample": True}
 

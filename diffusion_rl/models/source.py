@@ -1,11 +1,13 @@
-"""Where a diffusion checkpoint's parts come from."""
+"""Where a checkpoint's parts come from: a diffusers folder, the hub, or one `.safetensors` file."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from diffusers.loaders import single_file_utils as converters
 from safetensors import safe_open
+from torch import Tensor
 
 from diffusion_rl import redaction
 from diffusion_rl.errors import InputError
@@ -13,8 +15,14 @@ from diffusion_rl.io.hub import Repository, loading
 
 log = redaction.logger(__name__)
 
+
 INDEX = "model_index.json"
 _HALF_PRECISION = ("fp16", "bf16")
+
+# A file that holds a whole pipeline has keys that start like this. Any other file is the denoiser alone.
+_VAE_KEYS = ("first_stage_model.", "vae.")
+_CLIP_KEYS = ("cond_stage_model.", "conditioner.embedders.", "text_encoders.clip_")
+_T5_KEYS = ("text_encoders.t5xxl.",)
 
 
 @dataclass(frozen=True)
@@ -112,3 +120,95 @@ def _weight_files(kind: Any, variant: str | None) -> list[str]:
         stems = dict.fromkeys(stems, "diffusion_pytorch_model")
     forms = ("{stem}{infix}.{suffix}", "{stem}.{suffix}.index{infix}.json", "{stem}.{suffix}{infix}.index.json")
     return [form.format(stem=stem, infix=infix, suffix=suffix) for suffix, stem in stems.items() for form in forms]
+
+
+@dataclass(frozen=True)
+class SingleFile(Source):
+    """The weights are in `file`. The repository gives the configs, the tokenizers and the parts that it lacks."""
+
+    file: str = ""
+
+    def scheduler(self) -> dict[str, Any]:
+        """With what the file's markers say, as ComfyUI and AUTOMATIC1111 read them."""
+        keys, metadata = _header(self.file)
+        if any(key.startswith("edm_") for key in keys):
+            raise InputError(f"{self.file} is marked as an EDM model, which is not supported")
+        marked: dict[str, Any] = {}
+        if "v_pred" in keys or metadata.get("modelspec.prediction_type") == "v":
+            marked["prediction_type"] = "v_prediction"
+        elif metadata.get("modelspec.prediction_type") == "epsilon":
+            marked["prediction_type"] = "epsilon"
+        if "ztsnr" in keys:
+            marked |= {"_class_name": "DDIMScheduler", "rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
+        saved = super().scheduler()
+        if "FlowMatch" in saved.get("_class_name", ""):
+            return saved
+        if marked:
+            log.info("%s is marked with %s", self.file, {key: marked[key] for key in marked if key != "_class_name"})
+        return saved | marked
+
+    def holds(self, kind: Any, name: str) -> bool:
+        keys, _ = _header(self.file)
+        if name == "vae":
+            return any(key.startswith(_VAE_KEYS) for key in keys)
+        if name.startswith("text_encoder"):
+            if kind.__name__.startswith("CLIP"):
+                return any(key.startswith(_CLIP_KEYS) for key in keys)
+            return kind.__name__.startswith("T5") and any(key.startswith(_T5_KEYS) for key in keys)
+        return True
+
+    def load(self, kind: Any, subfolder: str, **options: Any) -> Any:
+        if self.holds(kind, subfolder):
+            return self._converted(kind, subfolder, **options)
+        log.info("%s has no %s, so it is taken from %s", self.file, subfolder, self.name)
+        return super().load(kind, subfolder, **options)
+
+    def matrix_dtypes(self, kind: Any, subfolder: str) -> set[str]:
+        others = (*_VAE_KEYS, *_CLIP_KEYS, *_T5_KEYS)
+        return {dtype for key, dtype in matrix_dtypes(Path(self.file)).items() if not key.startswith(others)}
+
+    def only_vae(self, kind: Any) -> Any:
+        return self._converted(kind, "vae")
+
+    def _converted(self, kind: Any, subfolder: str, dtype: Any = torch.float32, **options: Any) -> Any:
+        what = f"the {subfolder} of {self.file}"
+        options |= {"config": self.name, "subfolder": subfolder, "torch_dtype": None if dtype == "auto" else dtype}
+        with loading(what, f"Its configs are those of {self.name}; model.config can name others"):
+            if hasattr(kind, "from_single_file"):
+                network = kind.from_single_file(_tensors(self.file), **options)
+            elif kind.__name__.startswith("CLIP"):
+                network = converters.create_diffusers_clip_model_from_ldm(kind, _tensors(self.file), **options)
+            else:
+                network = converters.create_diffusers_t5_model_from_checkpoint(kind, _tensors(self.file), **options)
+        if missing := [name for name, weight in network.named_parameters() if weight.is_meta]:
+            raise InputError(f"{what} lacks {len(missing)} weights of a {kind.__name__}, such as {missing[0]}")
+        return network.eval().requires_grad_(False)
+
+
+def check_checkpoint(file: str) -> None:
+    keys, _ = _header(file)
+    if any("lora_" in key or ".lora." in key for key in keys):
+        raise InputError(f"{file} is a LoRA; name its base model in model.pretrained, and it in load.path")
+    # diffusers would read such weights without their scales.
+    if any(key.endswith(("scaled_fp8", ".scale_weight", ".weight_scale", ".absmax")) for key in keys):
+        raise InputError(f"{file} is already quantised with scales, which is not supported; use the full file")
+
+
+def guess_configs(file: str) -> str:
+    """The hub repository whose configs diffusers would use for this file."""
+    with loading(file):
+        repository = converters.fetch_diffusers_config(_tensors(file))["pretrained_model_name_or_path"]
+    log.info("%s is taken for a model like %s; model.config can name another, or a local folder", file, repository)
+    return repository
+
+
+def _header(file: str) -> tuple[list[str], dict[str, str]]:
+    if not Path(file).is_file():
+        raise InputError(f"{file}: no such file")
+    with loading(file), safe_open(file, "pt") as opened:
+        return list(opened.keys()), opened.metadata() or {}
+
+
+def _tensors(file: str) -> dict[str, Tensor]:
+    """They are mapped, and read from the disk only when they are used."""
+    return converters.load_single_file_checkpoint(file)

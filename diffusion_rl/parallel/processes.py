@@ -1,19 +1,23 @@
-"""How the processes of a run share work."""
+"""How the processes of a run share work. Values travel as JSON and safetensors, so nothing is pickled."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
+import safetensors.torch
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from diffusion_rl.errors import RunError
-from diffusion_rl.parallel import wire
 from diffusion_rl.parallel.signals import uninterrupted
 
 Item = TypeVar("Item")
 
 _CPU = torch.device("cpu")
+
+_LENGTH_BYTES = 8
 
 
 class PeerError(RunError):
@@ -70,7 +74,7 @@ class Processes:
     def _exchange(self, message: dict[str, Any]) -> list[dict[str, Any]]:
         if self.before_exchange:
             self.before_exchange()
-        return wire.all_gather(message, self.device)
+        return all_gather(message, self.device)
 
     def sum(self, values: Mapping[str, float]) -> dict[str, float]:
         """The total of each name over the processes that have it."""
@@ -86,3 +90,56 @@ class Processes:
 
     def wait(self) -> None:
         self.gather_objects(None)
+
+
+def all_gather(item: object, device: torch.device) -> list[Any]:
+    """Every process's item, with its tensors on the CPU."""
+    own = torch.frombuffer(_encode(item), dtype=torch.uint8)
+    lengths = all_gather_numbers([len(own)], device)
+    longest = max(length for (length,) in lengths)
+    parts = _all_gather(torch.nn.functional.pad(own, (0, longest - len(own))), device)
+    return [_decode(part[:length].numpy().tobytes()) for part, (length,) in zip(parts, lengths, strict=True)]
+
+
+def all_gather_numbers(numbers: list[int], device: torch.device) -> list[list[int]]:
+    return [part.tolist() for part in _all_gather(torch.tensor(numbers), device)]
+
+
+def _all_gather(own: Tensor, device: torch.device) -> list[Tensor]:
+    parts = [torch.empty_like(own, device=device) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, own.to(device))
+    return [part.cpu() for part in parts]
+
+
+def _encode(item: object) -> bytearray:
+    tensors: dict[str, Tensor] = {}
+    text = json.dumps(split(item, tensors)).encode()
+    copies = {key: tensor.detach().cpu().contiguous().clone() for key, tensor in tensors.items()}  # none may be shared
+    return bytearray(len(text).to_bytes(_LENGTH_BYTES) + text + safetensors.torch.save(copies))
+
+
+def _decode(message: bytes) -> Any:
+    end = _LENGTH_BYTES + int.from_bytes(message[:_LENGTH_BYTES])
+    return join(json.loads(message[_LENGTH_BYTES:end]), safetensors.torch.load(message[end:]))
+
+
+def split(node: Any, tensors: dict[str, Tensor]) -> Any:
+    """`node` as JSON, with each tensor moved to `tensors` and {"$tensor": its key} in its place."""
+    if isinstance(node, Tensor):
+        key = str(len(tensors))
+        tensors[key] = node
+        return {"$tensor": key}
+    if isinstance(node, dict):
+        return {name: split(value, tensors) for name, value in node.items()}
+    return [split(item, tensors) for item in node] if isinstance(node, list | tuple) else node
+
+
+def join(node: Any, tensors: dict[str, Tensor]) -> Any:
+    """The inverse of `split`, with lists for tuples."""
+    if isinstance(node, list):
+        return [join(item, tensors) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "$tensor" in node:
+        return tensors[node["$tensor"]]
+    return {name: join(value, tensors) for name, value in node.items()}

@@ -1,12 +1,20 @@
-"""Training with the denoiser's weights, gradients and optimiser state split over the processes, on torch's FSDP2."""
+"""Training with the denoiser's weights, gradients and optimiser state split over the processes, on torch's FSDP2.
+
+Every pass through a sharded network gathers weights from all processes, so all must make the same passes. But each
+process has its own numbers of samples, windows and previews. So before each pass or exchange, the processes tell each
+other their pending operation. One is chosen, and the others take part with a made-up input that has no weight in the
+loss.
+"""
 
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -17,9 +25,102 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.experimental import implicit_replication
 
 from diffusion_rl.errors import InputError, RunError
-from diffusion_rl.parallel.lockstep import Lockstep
-from diffusion_rl.parallel.shards import is_sharded, own_part
-from diffusion_rl.parallel.strategy import Parallel, Pass, PassInputs, save_tensors
+from diffusion_rl.parallel.processes import all_gather_numbers
+from diffusion_rl.parallel.signals import uninterrupted
+from diffusion_rl.parallel.strategy import OtherWeights, Parallel, Pass, PassInputs, is_sharded, own_part, save_tensors
+
+
+class Action(IntEnum):
+    """The kinds of operation. In this order, no graph is half built at a backward pass."""
+
+    EXCHANGE = 0
+    BACKWARD = 1
+    FORWARD_WITH_GRADIENT = 2
+    FORWARD = 3
+
+
+class PendingOp(NamedTuple):
+    """What a process is about to do. All ranks run the highest: no-grad forward, forward, backward, exchange."""
+
+    action: int
+    network: int = 0
+    weights: int = 0
+
+
+class _Network(NamedTuple):
+    forward: Pass
+    made_up: Callable[[], PassInputs]
+
+
+class Lockstep:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.is_in_a_pass = False
+        self._networks: list[_Network] = []
+        self._outputs: list[Tensor] = []
+        """Those with a graph, since the last backward pass."""
+
+    def add(self, forward: Pass, made_up: Callable[[], PassInputs]) -> Pass:
+        self._networks.append(_Network(forward, cache(torch.no_grad()(made_up))))
+        return partial(self._agreed_forward, len(self._networks) - 1)
+
+    def _agreed_forward(self, network: int, x: Tensor, t: Tensor, condition: dict[str, Tensor]) -> Tensor:
+        action = Action.FORWARD_WITH_GRADIENT if torch.is_grad_enabled() else Action.FORWARD
+        op = PendingOp(action, network, OtherWeights.wanted_number)
+        with self._turn(op):
+            return self._forward(op, (x, t, condition))
+
+    def backward(self, loss: Tensor) -> None:
+        with self._turn(PendingOp(Action.BACKWARD)):
+            self._backward(loss)
+
+    def before_exchange(self) -> None:
+        with self._turn(PendingOp(Action.EXCHANGE)):
+            pass
+
+    @contextmanager
+    def _turn(self, own: PendingOp) -> Iterator[None]:
+        """Take part in the others' passes until all agree on this process's operation."""
+        with uninterrupted():
+            self.is_in_a_pass = True
+            while (chosen := self._highest_op(own)) != own:
+                if chosen.action == Action.BACKWARD:
+                    self._backward(0.0)
+                else:
+                    self._forward(chosen, self._networks[chosen.network].made_up())
+            yield
+            self.is_in_a_pass = False
+
+    def _highest_op(self, own: PendingOp) -> PendingOp:
+        pending = all_gather_numbers(list(own), self.device)
+        return PendingOp(*max(pending))
+
+    def _forward(self, op: PendingOp, inputs: PassInputs) -> Tensor:
+        x, t, condition = inputs
+        has_gradient = op.action == Action.FORWARD_WITH_GRADIENT
+        if has_gradient:  # FSDP's backward pass depends on which inputs need a gradient, so here all of them do
+            x = _needing_a_gradient(x)
+            condition = {name: _needing_a_gradient(value) for name, value in condition.items()}
+        with torch.set_grad_enabled(has_gradient), OtherWeights.swapped_in(op.weights):
+            output = self._networks[op.network].forward(x, t, condition)
+        if has_gradient:
+            self._outputs.append(output)
+        return output
+
+    def _backward(self, loss: Tensor | float) -> None:
+        """On one thread, autograd takes the graphs strictly from the last to the first, alike in every process."""
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            for output in self._outputs:
+                loss = loss + 0 * output.sum()
+            self._outputs.clear()
+            if isinstance(loss, Tensor):
+                loss.backward()
+
+
+def _needing_a_gradient(tensor: Tensor) -> Tensor:
+    if tensor.requires_grad or not tensor.is_floating_point():
+        return tensor
+    return tensor.detach().requires_grad_()
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,8 @@ from torch import Tensor
 from diffusion_rl.config.messages import nearest
 from diffusion_rl.config.rewards import ClassifierConfig
 from diffusion_rl.errors import InputError
+from diffusion_rl.models.vision import Preprocess, load_vision
 from diffusion_rl.rewards.base import VisionReward
-from diffusion_rl.vision.loading import load_vision
-from diffusion_rl.vision.preprocess import Preprocess
 
 
 class Classifier(VisionReward):

@@ -1,4 +1,4 @@
-"""Rewards on CLIP's embeddings: the aesthetic score, and agreement with a text."""
+"""Rewards on CLIP and its like: the aesthetic score, agreement with a text, PickScore and HPSv2."""
 
 import hashlib
 from functools import lru_cache
@@ -9,14 +9,19 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor
 
-from diffusion_rl.config.rewards import AestheticConfig, ClipReward, ClipScoreConfig
+from diffusion_rl.config.rewards import AestheticConfig, ClipReward, ClipScoreConfig, HpsConfig, PickScoreConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import atomic, cache_folder, sha256
 from diffusion_rl.io.http import request
-from diffusion_rl.io.hub import loading
+from diffusion_rl.io.hub import Repository, loading
+from diffusion_rl.models.vision import (
+    VisionModel,
+    is_open_clip_name,
+    load_open_clip,
+    load_transformers_clip,
+    load_vision,
+)
 from diffusion_rl.rewards.base import VisionReward
-from diffusion_rl.vision.loading import is_open_clip_name, load_open_clip, load_vision
-from diffusion_rl.vision.model import VisionModel
 
 HEAD_URL = (
     "https://raw.githubusercontent.com/christophschuhmann/improved-aesthetic-predictor/main/"
@@ -111,3 +116,33 @@ class ClipScore(TextAgreement):
         if self.config.negative_text is None:
             return direction
         return direction - self._unit_embedding(self.config.negative_text)
+
+
+class PickScore(TextAgreement):
+    """exp(logit_scale) * cos(image, prompt)."""
+
+    def __init__(self, config: PickScoreConfig) -> None:
+        super().__init__(load_transformers_clip(config.model, config.processor))
+        self.scale = float(self.model.network.logit_scale.exp())
+
+    def with_gradient(self, images: Tensor, prompts: list[str]) -> Tensor:
+        return self.scale * super().with_gradient(images, prompts)
+
+
+class HumanPreferenceScore(TextAgreement):
+    """cos(image, prompt), on the whole image."""
+
+    def __init__(self, config: HpsConfig) -> None:
+        weights = _local_file(config.checkpoint)
+        super().__init__(load_open_clip(config.architecture, str(weights), pad=True))
+
+
+def _local_file(checkpoint: str) -> Path:
+    """The path is absolute, so that open_clip cannot take it for one of its tags."""
+    path = Path(checkpoint)
+    if path.is_file():
+        return path.absolute()
+    if path.is_absolute() or len(path.parts) < 3:
+        raise InputError(f"checkpoint: {checkpoint} is neither a file nor OWNER/REPOSITORY/FILE on the hub")
+    owner, repository, *file = path.parts
+    return Repository(f"{owner}/{repository}").find("/".join(file)).local_path

@@ -20,14 +20,11 @@ from diffusion_rl.io.images import Size
 from diffusion_rl.io.threads import DaemonPool
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.rewards.alignment import alignment_reward
-from diffusion_rl.rewards.base import Reward
+from diffusion_rl.rewards.base import CustomReward, Reward
 from diffusion_rl.rewards.classifier import Classifier
-from diffusion_rl.rewards.clip import Aesthetic, ClipScore
-from diffusion_rl.rewards.custom import CustomReward
+from diffusion_rl.rewards.clip import Aesthetic, ClipScore, HumanPreferenceScore, PickScore
 from diffusion_rl.rewards.jpeg import JpegSize
-from diffusion_rl.rewards.judge import Judge
-from diffusion_rl.rewards.ocr import Ocr
-from diffusion_rl.rewards.preference import HumanPreferenceScore, PickScore
+from diffusion_rl.rewards.judge import Judge, Ocr
 from diffusion_rl.rewards.remote import HttpReward
 
 _BUILT_IN: dict[str, Callable[[Any], Reward]] = {

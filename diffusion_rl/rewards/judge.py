@@ -1,4 +1,4 @@
-"""A vision-language model's verdict as a reward: yes or no, or a mark."""
+"""A vision-language model's answer as a reward: yes or no, a mark, or the text that it reads."""
 
 import json
 import re
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from diffusion_rl import redaction
-from diffusion_rl.config.rewards import PLACEHOLDER, JudgeConfig
+from diffusion_rl.config.rewards import PLACEHOLDER, JudgeConfig, OcrConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.images import to_pil
 from diffusion_rl.rewards.base import Reward, fields_of
@@ -15,8 +15,12 @@ from diffusion_rl.rewards.captioners import YesNo, load_vlm
 
 log = redaction.logger(__name__)
 
+
 _NUMBER = r"-?\d+(?:\.\d+)?"
 _LABELLED_NUMBER = rf"\b(?:score|mark|rating)\W*?[:=]\W*?({_NUMBER})"
+
+_QUOTES = '"\u201c\u201d\u201e'  # straight, curly, and the low one that opens a German quotation
+_QUOTED = re.compile(f"[{_QUOTES}]([^{_QUOTES}]*)[{_QUOTES}]")
 
 
 def fill(question: str, prompt: str) -> str:
@@ -83,3 +87,41 @@ class Judge(Reward):
 
     def to(self, device: torch.device) -> None:
         self.vlm.to(device)
+
+
+def _comparable(text: str) -> str:
+    return "".join(text.lower().split())
+
+
+def _target(prompt: str) -> str:
+    quoted = _QUOTED.search(prompt)
+    target = _comparable(quoted[1]) if quoted else ""
+    if not target:
+        raise InputError(f'the prompt {prompt!r:.200} has no text in double quotes, as in: a sign that says "open"')
+    return target
+
+
+def _spelling_score(text: str, target: str) -> float:
+    from torchmetrics.functional.text import edit_distance  # slow to import
+
+    if target in text:
+        return 1.0
+    edits = float(edit_distance(text, target))
+    return max(0.0, 1 - edits / len(target))
+
+
+class Ocr(Reward):
+    def __init__(self, config: OcrConfig) -> None:
+        self.question = config.question
+        self.reader = load_vlm(config.vlm)
+
+    def check_prompt(self, prompt: str) -> None:
+        _target(prompt)
+
+    def __call__(self, images: Tensor, prompts: list[str]) -> list[float]:
+        targets = [_target(prompt) for prompt in prompts]
+        texts = self.reader(to_pil(images), [self.question] * len(images))
+        return [_spelling_score(_comparable(text), target) for text, target in zip(texts, targets, strict=True)]
+
+    def to(self, device: torch.device) -> None:
+        self.reader.to(device)

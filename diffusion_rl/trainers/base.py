@@ -1,15 +1,22 @@
-"""The interface between a trainer and the loop."""
+"""The interface between a trainer and the loop, and how a config finds its trainer."""
 
+import inspect
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, get_args
 
 from pydantic import BaseModel
 from torch import Tensor, nn
 
+from diffusion_rl import plugins
 from diffusion_rl.config.base import Section
+from diffusion_rl.config.loading import validate
+from diffusion_rl.config.messages import nearest
 from diffusion_rl.config.stage import Stage
+from diffusion_rl.config.trainers import TrainerSettings
+from diffusion_rl.errors import InputError
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.parallel.processes import Processes
@@ -112,3 +119,43 @@ def _copied(state: Any) -> Any:
     if isinstance(state, dict):
         return {name: _copied(value) for name, value in state.items()}
     return [_copied(item) for item in state] if isinstance(state, list | tuple) else state
+
+
+class FoundTrainer(NamedTuple):
+    kind: type[Trainer]
+    settings: BaseModel
+
+
+def find_trainer(config: TrainerSettings) -> FoundTrainer:
+    kind = plugins.find(config.reference)
+    if not (isinstance(kind, type) and issubclass(kind, Trainer)):
+        raise InputError(f"trainer.type: {config.type} is not a subclass of diffusion_rl.Trainer")
+    if inspect.isabstract(kind):
+        raise InputError(f"trainer.type: {config.type} lacks {', '.join(sorted(kind.__abstractmethods__))}")
+    if config.model_extra is None:  # a built-in trainer's keys are already validated
+        return FoundTrainer(kind, config)
+    return FoundTrainer(kind, _plugin_settings(kind.Settings, config.type, dict(config.model_extra)))
+
+
+def _plugin_settings(model: type[BaseModel], name: str, raw: dict[str, object]) -> BaseModel:
+    fields = model.model_fields
+    known = {*fields, *(field.alias for field in fields.values() if field.alias)}
+    for key in raw:
+        if key not in known:  # even if its own model would ignore it
+            raise InputError(f"{name}: trainer.{key}: unknown key{nearest(key, known)}")
+    if "type" in fields:  # it extends a built-in trainer's settings
+        literals = get_args(fields["type"].annotation)
+        raw["type"] = literals[0] if literals else name
+    return validate(model, raw, name, prefix="trainer")
+
+
+def accumulate(trainer: Trainer, update: Update, backward: Callable[[Tensor], None] | None = None) -> dict[str, float]:
+    """This process's share of the mean of each of the loss's terms. `backward` is given each micro-batch's share."""
+    sums: dict[str, Tensor | float] = defaultdict(float)
+    for batch in update.batches:
+        shares = {name: values.sum() / update.size for name, values in trainer.loss(batch).items()}
+        if backward:
+            backward(shares["loss"])
+        for name, share in shares.items():
+            sums[name] += share.detach()
+    return {name: float(total) for name, total in sums.items()}

@@ -10,20 +10,16 @@ from itertools import count
 import torch
 from torch import Generator, Tensor, nn
 
-from diffusion_rl.config.trainers.dpo import DPOConfig
+from diffusion_rl.config.trainers import DPOConfig
 from diffusion_rl.data.examples import Example, by_size
 from diffusion_rl.errors import InputError
-from diffusion_rl.functional.losses import Noised, denoising_error
-from diffusion_rl.functional.preferences import dpo_loss, preference_margin, ranked_rightly
-from diffusion_rl.functional.randomness import normal_like, seeds
+from diffusion_rl.functional.losses import Noised, denoising_error, dpo_loss, noised, preference_margin, ranked_rightly
+from diffusion_rl.functional.randomness import generators_for, normal_like
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.weights.delta import trained_weights
-from diffusion_rl.models.weights.trainable import network_parameters
-from diffusion_rl.objectives.copies import WeightCopy
-from diffusion_rl.objectives.denoising import noised
-from diffusion_rl.objectives.timesteps import timestep_sampler
+from diffusion_rl.models.weights.trainable import WeightCopy, network_parameters
 from diffusion_rl.trainers.base import Update
-from diffusion_rl.trainers.images import ImageTrainer
+from diffusion_rl.trainers.images import ImageTrainer, timestep_sampler
 
 # A held-out pair is ranked by its mean margin over this many evenly spread noise levels.
 _VALIDATION_LEVELS = 4
@@ -56,7 +52,7 @@ class DPOTrainer(ImageTrainer):
         size = self.config.train.batch_size
         batches = self.data.batches(step, size)
         for current in count(step):
-            generators = seeds(self.processes.shard(range(size)), self.config.seed, "train", current)
+            generators = generators_for(self.processes.shard(range(size)), self.config.seed, "train", current)
             yield Update(self._micro_batches(next(batches), generators), size)
 
     def _micro_batches(self, pairs: Sequence[Example], generators: Sequence[Generator]) -> Iterator[NoisedPairs]:
@@ -69,13 +65,13 @@ class DPOTrainer(ImageTrainer):
         indices = [(2 * level + 1) * total // (2 * _VALIDATION_LEVELS) for level in range(_VALIDATION_LEVELS)]
         levels = [torch.full((len(rows),), index) for index in indices]
         pairs = [self.validation_examples[row] for row in rows]
-        return self._noised(pairs, seeds(rows, self.config.seed, "validation"), levels)
+        return self._noised(pairs, generators_for(rows, self.config.seed, "validation"), levels)
 
     @torch.no_grad()
     def _noised(self, pairs: Sequence[Example], generators: Sequence[Generator], levels: list[Tensor]) -> NoisedPairs:
         schedule = self.model.schedule
         images = self.encoder.encode_cached([*pairs, *(pair.rejected for pair in pairs if pair.rejected)])
-        twin_generators = [*generators, *(source.clone_state() for source in generators)]
+        twin_generators = [*generators, *(rng.clone_state() for rng in generators)]
         posterior = images.posteriors[self.model]
         x0 = posterior.sample(normal_like(posterior.mean, twin_generators))
         times = [schedule.training_timesteps()[indices].repeat(2).to(self.model.device) for indices in levels]

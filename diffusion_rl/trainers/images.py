@@ -1,25 +1,148 @@
-"""What the trainers on real images share."""
+"""What the trainers on real images share: the data, its encoding, and the noise levels that they visit."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Generator
+import torch
+from torch import Generator, Tensor
 
-from diffusion_rl.config.data import ImagesConfig
-from diffusion_rl.data.base import Captions
-from diffusion_rl.data.buckets import Buckets
-from diffusion_rl.data.examples import Example, by_size
-from diffusion_rl.data.loading import open_images, to_inputs
+from diffusion_rl.config.data import FolderConfig, ImagesConfig, StoredImagesConfig
+from diffusion_rl.data.examples import Captions, Example, by_size
+from diffusion_rl.data.images import Buckets
+from diffusion_rl.data.latents import LatentCache
+from diffusion_rl.data.loading import open_images, to_inputs, to_masks
 from diffusion_rl.errors import InputError
+from diffusion_rl.functional import losses
 from diffusion_rl.functional.batching import chunks
-from diffusion_rl.functional.randomness import randint, seeds
+from diffusion_rl.functional.randomness import generators_for, randint, uniform
+from diffusion_rl.functional.schedules import Gaussian, Schedule
 from diffusion_rl.models.inputs import Inputs
+from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.trainable import trained_parts
-from diffusion_rl.objectives.encoding import ImageEncoder
+from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.trainers.base import Trainer, Update
+
+
+class EncodedImages(NamedTuple):
+    inputs: Inputs
+    posteriors: dict[DiffusionModel, Gaussian]
+    """Over clean samples, for each trained model of the cascade."""
+    weights: Tensor | None = None
+    """[B, 1, H, W], at any scale: how much each place counts in the loss."""
+
+
+class ImageEncoder:
+    """Encodes for the trained `parts` of `model`. Latents are cached unless preprocessing is random."""
+
+    def __init__(self, model: DiffusionModel, parts: list[DiffusionModel], config: ImagesConfig) -> None:
+        self.model = model
+        self.parts = parts
+        self.cache = None
+        self.unmasked_weight = config.unmasked_weight if isinstance(config, StoredImagesConfig) else 1.0
+        folder = config.cache_dir if isinstance(config, FolderConfig) else None
+        is_repeatable = all(step.type in ("Resize", "CenterCrop") for step in config.preprocessing)
+        if model.codec.has_latents and is_repeatable:
+            settings = repr(config.preprocessing) + (" in buckets" if config.buckets else "")
+            self.cache = LatentCache(model, settings, folder)
+        elif folder:
+            raise InputError("data.cache_dir has no effect, because the model has no VAE or preprocessing is random")
+
+    @torch.no_grad()
+    def encode(self, examples: Sequence[Example]) -> EncodedImages:
+        inputs = self.model.with_embeddings(to_inputs(examples))
+        assert inputs.images is not None
+        posteriors = {part: part.encode(inputs.images) for part in self.parts}
+        return EncodedImages(inputs, posteriors, self._weights(to_masks(examples)))
+
+    def encode_cached(self, examples: Sequence[Example]) -> EncodedImages:
+        if self.cache is None or not all(example.digest for example in examples):
+            return self.encode(examples)
+        inputs, posterior, masks = self.cache(examples)
+        return EncodedImages(inputs, {self.model: posterior}, self._weights(masks))
+
+    def _weights(self, masks: Tensor | None) -> Tensor | None:
+        if masks is None:
+            return None
+        return (self.unmasked_weight + (1 - self.unmasked_weight) * masks).to(self.model.device)
+
+
+class FixedTimesteps:
+    """Draws from `probabilities` [T], which stay as they are."""
+
+    def __init__(self, probabilities: Tensor) -> None:
+        self.probabilities = probabilities
+
+    def draw(self, generators: Sequence[Generator]) -> Tensor:
+        return losses.draw_indices(self.probabilities, uniform(generators))
+
+    def importance(self, indices: Tensor) -> Tensor:
+        """[B]: the factor of each draw's loss."""
+        return torch.ones(len(indices))
+
+    def begin_update(self) -> None:
+        """Forget the losses of an update that was not applied."""
+
+    def record(self, indices: Tensor, losses: Tensor) -> None:
+        """Note a micro-batch's losses."""
+
+    def end_update(self) -> None:
+        """Learn from the losses of an update that was applied."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take what `state_dict` gave."""
+
+
+class LossAwareTimesteps(FixedTimesteps):
+    """Draws more often where the loss is high, and corrects for it (Nichol and Dhariwal 2021)."""
+
+    def __init__(self, count: int, processes: Processes) -> None:
+        self.processes = processes
+        self.indices: list[Tensor] = []
+        self.losses: list[Tensor] = []
+        self._set_history(torch.full((count, losses.LOSS_HISTORY), torch.nan))
+
+    def _set_history(self, history: Tensor) -> None:
+        self.history = history
+        self.probabilities = losses.loss_aware_probabilities(history)
+
+    def importance(self, indices: Tensor) -> Tensor:
+        return 1 / (len(self.probabilities) * self.probabilities[indices]).float()
+
+    def begin_update(self) -> None:
+        self.indices.clear()
+        self.losses.clear()
+
+    def record(self, indices: Tensor, losses: Tensor) -> None:
+        self.indices.append(indices)
+        self.losses.append(losses.detach())
+
+    def end_update(self) -> None:
+        indices = self.processes.gather(torch.cat(self.indices))
+        recorded = self.processes.gather(torch.cat(self.losses))
+        self._set_history(losses.record_losses(self.history, indices, recorded))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"loss_history": self.history}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._set_history(state["loss_history"])
+
+
+def timestep_sampler(kind: str, schedule: Schedule, processes: Processes) -> FixedTimesteps:
+    count = len(schedule.training_timesteps())
+    if kind == "auto":
+        kind = schedule.usual_timestep_sampling
+    if kind == "loss_aware":
+        return LossAwareTimesteps(count, processes)
+    if kind == "logit_normal":
+        return FixedTimesteps(losses.logit_normal_probabilities(count))
+    return FixedTimesteps(losses.uniform_probabilities(count))
 
 
 class ImageTrainer(Trainer):
@@ -30,7 +153,7 @@ class ImageTrainer(Trainer):
 
     def captioned(self, examples: Sequence[Example], generators: Sequence[Generator]) -> Sequence[Example]:
         """The examples, each with the caption that it has this time."""
-        return [_with_drawn_caption(example, source) for example, source in zip(examples, generators, strict=True)]
+        return [_with_drawn_caption(example, rng) for example, rng in zip(examples, generators, strict=True)]
 
     def prepare(self) -> None:
         data = self.config.data
@@ -60,7 +183,7 @@ class ImageTrainer(Trainer):
         examples = self.data.read("test", "val", "train", buckets=Buckets.only(self.model.default_size))
         for rows in chunks(range(count), self.config.sample.batch_size * self.processes.count):
             if batch := list(islice(examples, len(rows))):
-                yield to_inputs(self.captioned(batch, seeds(rows[: len(batch)], self.config.seed, "held out")))
+                yield to_inputs(self.captioned(batch, generators_for(rows[: len(batch)], self.config.seed, "held out")))
 
     def fingerprints(self) -> dict[str, str]:
         return self.data.fingerprints()
@@ -72,7 +195,7 @@ class ImageTrainer(Trainer):
         self.data.load_state_dict(state["data"])
 
 
-def _with_drawn_caption(example: Example, source: Generator) -> Example:
+def _with_drawn_caption(example: Example, rng: Generator) -> Example:
     if not example.alternatives:
         return example
-    return replace(example, caption=example.alternatives[randint(len(example.alternatives), source)])
+    return replace(example, caption=example.alternatives[randint(len(example.alternatives), rng)])

@@ -12,21 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from diffusion_rl.config.trainers.nft import NFTConfig
+from diffusion_rl.config.trainers import NFTConfig
 from diffusion_rl.functional.batching import chunks
-from diffusion_rl.functional.forward_process import nft_loss
-from diffusion_rl.functional.randomness import generator, permutation, seeds
+from diffusion_rl.functional.losses import noised
+from diffusion_rl.functional.policy import nft_loss
+from diffusion_rl.functional.randomness import generator, generators_for, permutation
 from diffusion_rl.models.inputs import Inputs
+from diffusion_rl.models.sampler import conditioned, initial_noise, path
 from diffusion_rl.models.weights.delta import trained_weights
-from diffusion_rl.objectives.anchor import AnchorPoint
-from diffusion_rl.objectives.copies import WeightCopy
-from diffusion_rl.objectives.denoising import noised
-from diffusion_rl.objectives.rollouts import Drawn, Group, RolloutBatch
-from diffusion_rl.sampling.guidance import conditioned
-from diffusion_rl.sampling.images import initial_noise
-from diffusion_rl.sampling.sampler import path
+from diffusion_rl.models.weights.trainable import WeightCopy
 from diffusion_rl.trainers.base import Update
-from diffusion_rl.trainers.policy import PolicyTrainer
+from diffusion_rl.trainers.rewarded import AnchorPoint
+from diffusion_rl.trainers.rollouts import Drawn, Group, PolicyTrainer, RolloutBatch
 
 
 @dataclass(frozen=True)
@@ -63,7 +60,9 @@ class NFTTrainer(PolicyTrainer):
     def _draw(self, epoch: int, groups: Sequence[Group]) -> Drawn:
         inputs = Inputs([group.prompt for group in groups])
         guided = self.guide(inputs)[[row for row, group in enumerate(groups) for _ in group.samples]]
-        generators = seeds([sample for group in groups for sample in group.samples], self.config.seed, "sample", epoch)
+        generators = generators_for(
+            [sample for group in groups for sample in group.samples], self.config.seed, "sample", epoch
+        )
         x = initial_noise(self.model, inputs, generators)
         with self.old_policy.active():
             x0 = self.sampler.follow(guided, x, [path(0, self.sampler.steps)] * len(x), generators)

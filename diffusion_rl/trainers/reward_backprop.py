@@ -12,18 +12,14 @@ from itertools import count
 import torch
 from torch import Generator, Tensor
 
-from diffusion_rl.config.trainers.reward_backprop import RewardBackpropConfig
+from diffusion_rl.config.trainers import RewardBackpropConfig
 from diffusion_rl.functional.batching import chunks
-from diffusion_rl.functional.losses import unit_slope
-from diffusion_rl.functional.randomness import generator, randint_between, seeds
+from diffusion_rl.functional.losses import noised, unit_slope
+from diffusion_rl.functional.randomness import generator, generators_for, randint_between
 from diffusion_rl.models.inputs import Inputs
-from diffusion_rl.objectives.anchor import AnchorPoint
-from diffusion_rl.objectives.denoising import noised
-from diffusion_rl.sampling.guidance import GuidedModel
-from diffusion_rl.sampling.images import initial_noise
-from diffusion_rl.sampling.sampler import path
+from diffusion_rl.models.sampler import GuidedModel, initial_noise, path
 from diffusion_rl.trainers.base import Update
-from diffusion_rl.trainers.rewarded import RewardedTrainer
+from diffusion_rl.trainers.rewarded import AnchorPoint, RewardedTrainer
 
 
 @dataclass(frozen=True)
@@ -65,9 +61,9 @@ class RewardBackpropTrainer(RewardedTrainer):
     def _begin(self, update: int, prompts: list[str], samples: Sequence[int]) -> Unfinished:
         inputs = Inputs([prompts[sample] for sample in samples])
         guided = self.guide(inputs)
-        generators = seeds(samples, self.config.seed, "rollout", update)
+        generators = generators_for(samples, self.config.seed, "rollout", update)
         x = initial_noise(self.model, inputs, generators)
-        choices = seeds(samples, self.config.seed, "trained steps", update)
+        choices = generators_for(samples, self.config.seed, "trained steps", update)
         starts = [self._first_trained_step(update, own) for own in choices]
 
         # A LoRA changes every noise level, and not only the last steps, so the anchor is at a random one.
@@ -85,7 +81,7 @@ class RewardBackpropTrainer(RewardedTrainer):
         """The clean samples to score: one batch, and another for each of DRaFT-LV's repeats."""
         if self.settings.random_step:
             return [self.sampler.estimate(guided, batch.x, batch.positions)]
-        generators = [source.clone_state() for source in batch.generators]
+        generators = [rng.clone_state() for rng in batch.generators]
         end = self.sampler.steps
         versions = [self.sampler.follow(guided, batch.x, [path(first, end) for first in batch.positions], generators)]
         last = [end - 1] * len(batch.x)

@@ -1,23 +1,104 @@
-"""What the trainers with rewards share."""
+"""What all trainers with rewards share: their prompts, their rewards and the anchor."""
 
 import json
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from diffusion_rl.config.trainers.rewarded import RewardedSettings
+from diffusion_rl.config.data import PromptsConfig
+from diffusion_rl.config.rewards import RewardConfig
+from diffusion_rl.config.stage import Stage
+from diffusion_rl.config.trainers import RewardedSettings
+from diffusion_rl.data.prompts import load_prompts
+from diffusion_rl.errors import InputError
+from diffusion_rl.functional.losses import distance
+from diffusion_rl.functional.randomness import generator, permutation, randint
 from diffusion_rl.io.files import hash_texts
 from diffusion_rl.models.inputs import Inputs
-from diffusion_rl.models.weights.trainable import network_parameters
-from diffusion_rl.objectives.anchor import Anchor
-from diffusion_rl.objectives.budget import DriftBudget
-from diffusion_rl.objectives.prompts import Prompts
+from diffusion_rl.models.model import DiffusionModel
+from diffusion_rl.models.sampler import GuidedModel, Predictor, Sampler, guide
+from diffusion_rl.models.weights.delta import trained_weights
+from diffusion_rl.models.weights.trainable import WeightCopy, network_parameters
 from diffusion_rl.rewards.base import fields_of
 from diffusion_rl.rewards.collection import Rewards
-from diffusion_rl.sampling.guidance import GuidedModel, guide
-from diffusion_rl.sampling.sampler import Sampler
 from diffusion_rl.trainers.base import Trainer
+from diffusion_rl.training.budget import DriftBudget
+
+
+class Prompts:
+    """Where nothing needs prompts, there is one: the empty prompt."""
+
+    def __init__(self, config: Stage, model: DiffusionModel, rewards: Sequence[RewardConfig]) -> None:
+        self.seed = config.seed
+        self.training = _load(config, model, rewards)
+        self.evaluation = self.training
+        if config.evaluate and config.evaluate.prompts:
+            self.evaluation = config.evaluate.prompts
+        model.with_embeddings(Inputs(self.training[:1]))  # refuses a model that prompts cannot drive
+        model.expect_prompts(self.training)
+
+    def draw(self, rollout: int, count: int) -> list[str]:
+        """Random prompts for a rollout, the same in every process."""
+        rng = generator(self.seed, "prompts", rollout)
+        return [self.training[randint(len(self.training), rng)] for _ in range(count)]
+
+    def in_turn(self, rollout: int, count: int) -> list[str]:
+        """Like `draw`, but each prompt comes once before any comes again."""
+        shuffled = cache(partial(permutation, len(self.training), self.seed, "prompts in turn"))
+        places = (divmod(index, len(self.training)) for index in range(rollout * count, (rollout + 1) * count))
+        return [self.training[shuffled(lap)[place]] for lap, place in places]
+
+    def some(self, prompts: Sequence[str], count: int, purpose: str) -> list[str]:
+        """At most `count` different ones of `prompts`, chosen at random and kept in their order."""
+        different = list(dict.fromkeys(prompts))
+        return [different[index] for index in sorted(permutation(len(different), self.seed, purpose)[:count])]
+
+    def held_out(self, count: int) -> Inputs:
+        order = permutation(len(self.evaluation), self.seed, "held out")
+        return Inputs([self.evaluation[order[index % len(order)]] for index in range(count)])
+
+
+def _load(config: Stage, model: DiffusionModel, rewards: Sequence[RewardConfig]) -> list[str]:
+    uses = {reward.prompts for reward in rewards}
+    if model.reads_text:
+        uses.add("required")
+    if isinstance(config.data, PromptsConfig):
+        if uses == {"ignored"}:
+            raise InputError("data has no effect, because neither the model nor a reward reads prompts")
+        return load_prompts(config.data)
+    if "required" in uses:
+        raise InputError('data: prompts are needed, such as {"type": "prompts", "source": "simple_animals"}')
+    return [""]
+
+
+class AnchorPoint(NamedTuple):
+    """Noisy samples on the model's own trajectories, and what the starting model makes of them."""
+
+    x: Tensor
+    positions: list[int]
+    reference_x0: Tensor
+
+
+class Anchor:
+    """MSE between the current and the starting model's x0 predictions."""
+
+    def __init__(self, model: DiffusionModel, sampler: Sampler, weight: float) -> None:
+        self.weight = weight
+        self.sampler = sampler
+        self.reference = WeightCopy(trained_weights(model))
+
+    @torch.no_grad()
+    def at(self, predict: Predictor, x: Tensor, positions: list[int]) -> AnchorPoint:
+        with self.reference.active():
+            return AnchorPoint(x, positions, self.sampler.estimate(predict, x, positions))
+
+    def added_to(self, terms: dict[str, Tensor], point: AnchorPoint, x0: Tensor) -> dict[str, Tensor]:
+        """Add weight x mean((x0 - reference x0)^2) to the loss, for the trained model's estimate `x0` at `point`."""
+        squared = distance(x0, point.reference_x0, "l2")
+        return terms | {"loss": terms["loss"] + self.weight * squared, "anchor": squared}
 
 
 class RewardedTrainer(Trainer):

@@ -1,14 +1,176 @@
-"""Supervised fine-tuning, and training from scratch."""
+"""Supervised fine-tuning and training from scratch. Textual inversion shares its loss."""
 
-from torch import nn
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count, islice, repeat
+from pathlib import Path
+from typing import Any
 
+import torch
+from PIL import Image
+from torch import Generator, Tensor, nn
+
+from diffusion_rl import redaction
+from diffusion_rl.config.data import FolderConfig
 from diffusion_rl.config.model import UNetArchitecture
-from diffusion_rl.config.trainers.sft import SFTConfig
+from diffusion_rl.config.stage import Stage
+from diffusion_rl.config.trainers import PriorConfig, SFTConfig, SupervisedSettings
+from diffusion_rl.data.examples import Example, ImageData, by_size
+from diffusion_rl.data.listed.folder import images_among, list_files
+from diffusion_rl.data.loading import open_images
 from diffusion_rl.errors import InputError
+from diffusion_rl.functional.batching import chunks
+from diffusion_rl.functional.losses import denoising_loss, loss_weights, noised
+from diffusion_rl.functional.randomness import generators_for, normal_like, uniform
+from diffusion_rl.functional.schedules import Schedule
+from diffusion_rl.io.images import save_png, to_pil
+from diffusion_rl.models.conditioners import Augmentation
+from diffusion_rl.models.inputs import Inputs
+from diffusion_rl.models.model import DiffusionModel
+from diffusion_rl.models.sampler import generate
 from diffusion_rl.models.weights.trainable import network_parameters
-from diffusion_rl.trainers.supervised import SupervisedTrainer
+from diffusion_rl.parallel.processes import Processes
+from diffusion_rl.trainers.base import Update
+from diffusion_rl.trainers.images import EncodedImages, ImageTrainer, timestep_sampler
+
+log = redaction.logger(__name__)
+
 
 _DROPOUT_OF_NEW_MODELS = 0.1
+
+
+@dataclass(frozen=True)
+class DenoisingLoss:
+    """The loss on real images, summed over the models of a cascade. By default it is plain, as validation needs."""
+
+    distance: str
+    cache_prompts: bool
+    weights: Tensor | None = None  # [T]
+    offset_noise: float = 0.0
+    input_perturbation: float = 0.0
+    caption_dropout: float = 0.0
+
+    @classmethod
+    def for_training(
+        cls, settings: SupervisedSettings, schedule: Schedule, cache_prompts: bool, caption_dropout: float
+    ) -> "DenoisingLoss":
+        if settings.scale_v_loss and schedule.prediction_type != "v_prediction":
+            raise InputError(f"trainer.scale_v_loss needs a v-prediction model, not {schedule.prediction_type}")
+        gamma = schedule.usual_min_snr_gamma if settings.min_snr_gamma == "auto" else settings.min_snr_gamma
+        weights = loss_weights(schedule, gamma or None, settings.scale_v_loss)
+        noise = settings.model_dump(include={"offset_noise", "input_perturbation"})
+        return cls(settings.loss, cache_prompts, weights, caption_dropout=caption_dropout, **noise)
+
+    def __call__(
+        self,
+        images: EncodedImages,
+        timestep_indices: Tensor,
+        generators: Sequence[Generator],
+        augmentation: Augmentation | None = None,
+    ) -> Tensor:
+        """[B] losses."""
+        inputs = images.inputs
+        if self.caption_dropout:
+            inputs = inputs.dropped((uniform(generators) < self.caption_dropout).tolist())
+        weights = torch.ones(len(inputs)) if self.weights is None else self.weights[timestep_indices]
+
+        losses = []
+        for model, posterior in images.posteriors.items():
+            x0 = (
+                posterior.sample(normal_like(posterior.mean, generators)) if model.codec.has_latents else posterior.mean
+            )
+            t = model.schedule.training_timesteps()[timestep_indices].to(model.device)
+            sample = noised(model.schedule, x0, t, generators, self.offset_noise, self.input_perturbation)
+            output = model.forward(sample.x, t, model.condition(inputs, augmentation, self.cache_prompts))
+            on_device = weights.to(model.device)
+            losses.append(denoising_loss(model.schedule, output, sample, on_device, self.distance, images.weights))
+        return torch.stack(losses).sum(0)
+
+
+@dataclass(frozen=True)
+class ImageBatch:
+    """A micro-batch, with a noise level and a generator for each image."""
+
+    images: EncodedImages
+    timestep_indices: Tensor
+    generators: Sequence[Generator]
+    class_images: EncodedImages | None = None
+    is_validation: bool = False
+
+
+class SupervisedTrainer(ImageTrainer):
+    settings: SupervisedSettings
+
+    def caption_dropout(self) -> float:
+        return 0.0
+
+    def augmentation(self, generators: Sequence[Generator]) -> Augmentation:
+        return Augmentation(generators)
+
+    def prepare(self) -> None:
+        model, settings = self.model, self.settings
+        if settings.prior and not model.reads_text:
+            raise InputError("trainer.prior needs a model that reads text")
+        super().prepare()
+        self.timesteps = timestep_sampler(settings.timestep_sampling, model.schedule, self.processes)
+        text_trains = any(encoder.is_trained for encoder in model.text.values())
+        cache_prompts = self.data.captions is not None and not text_trains
+        self.training_loss = DenoisingLoss.for_training(settings, model.schedule, cache_prompts, self.caption_dropout())
+        self.validation_loss = DenoisingLoss(settings.loss, cache_prompts)
+
+    def updates(self, step: int) -> Iterator[Update]:
+        size = self.config.train.batch_size
+        batches = self.data.batches(step, size, self.encoder.cache or ())
+        priors: Iterator[list[Example]] = repeat([])
+        if self.settings.prior:
+            priors = class_images(self.settings.prior, self.config, self.model, self.processes).batches(step, size)
+        for current in count(step):
+            generators = generators_for(self.processes.shard(range(size)), self.config.seed, "train", current)
+            self.timesteps.begin_update()
+            yield Update(self._micro_batches(self.captioned(next(batches), generators), next(priors), generators), size)
+
+    def _micro_batches(
+        self, examples: Sequence[Example], priors: Sequence[Example], generators: Sequence[Generator]
+    ) -> Iterator[ImageBatch]:
+        for rows in by_size(examples, range(len(examples)), self.config.train.micro_batch_size):
+            images = self.encoder.encode_cached([examples[row] for row in rows])
+            prior_images = self.encoder.encode_cached([priors[row] for row in rows]) if priors else None
+            own_generators = [generators[row] for row in rows]
+            yield ImageBatch(images, self.timesteps.draw(own_generators), own_generators, prior_images)
+
+    def validation_batch(self, rows: Sequence[int]) -> ImageBatch:
+        generators = generators_for(rows, self.config.seed, "validation")
+        examples = self.captioned([self.validation_examples[row] for row in rows], generators)
+        # Each image sits in the middle of its own equal share of the noise levels.
+        indices = (
+            (2 * torch.tensor(rows) + 1) * len(self.timesteps.probabilities) // (2 * len(self.validation_examples))
+        )
+        return ImageBatch(self.encoder.encode(examples), indices, generators, is_validation=True)
+
+    def loss(self, batch: ImageBatch) -> dict[str, Tensor]:
+        indices = batch.timestep_indices
+        generators = [rng.clone_state() for rng in batch.generators]
+        if batch.is_validation:
+            return {"loss": self.validation_loss(batch.images, indices, generators)}
+        augmentation = self.augmentation(generators)
+        terms = {"loss": self.training_loss(batch.images, indices, generators, augmentation)}
+        if self.settings.prior and batch.class_images:
+            terms["prior_loss"] = self.training_loss(batch.class_images, indices, generators, augmentation)
+            terms["loss"] = terms["loss"] + self.settings.prior.weight * terms["prior_loss"]
+        self.timesteps.record(indices, terms["loss"])
+        terms["loss"] = terms["loss"] * self.timesteps.importance(indices).to(self.model.device)
+        return terms
+
+    def after_step(self, lr: float) -> None:
+        self.timesteps.end_update()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | self.timesteps.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.timesteps.load_state_dict(state)
 
 
 class SFTTrainer(SupervisedTrainer):
@@ -35,3 +197,40 @@ class SFTTrainer(SupervisedTrainer):
             return self.settings.caption_dropout
         is_our_own = self.config.unet.architecture or self.model.embedding_dim
         return _DROPOUT_OF_NEW_MODELS if is_our_own and self.model.supports_guidance else 0.0
+
+
+def class_images(prior: PriorConfig, config: Stage, model: DiffusionModel, processes: Processes) -> ImageData:
+    """The folder's images, after drawing those that it lacks."""
+    # The first process's view of the folder counts, because another may already be writing into it.
+    missing = set(processes.from_main(sorted(_missing_numbers(prior))))
+    if missing:
+        log.info("drawing %d class images into %s", len(missing), prior.path)
+        # Whole batches are drawn even if part of one exists, so that an interruption changes no image's rounding.
+        batches = chunks(range(max(missing) + 1), config.sample.batch_size)
+        for batch in processes.shard([batch for batch in batches if not missing.isdisjoint(batch)]):
+            inputs = Inputs([prior.prompt] * len(batch))
+            images = generate(model, config.training_sample, inputs, generators_for(batch, config.seed, "class"))
+            for number, image in zip(batch, to_pil(images), strict=True):
+                if number in missing:
+                    save_png(image, Path(prior.path, _file_name(number)), prompt=prior.prompt)
+    processes.wait()
+    _warn_of_another_prompt(prior)
+    folder = FolderConfig(type="folder", path=prior.path, caption=prior.prompt, layout="plain")
+    return open_images(folder, model, config.seed + 1, processes, "required")
+
+
+def _warn_of_another_prompt(prior: PriorConfig) -> None:
+    with suppress(OSError), Image.open(Path(prior.path, _file_name(0))) as first:  # the folder may hold the user's own
+        if first.info.get("prompt", prior.prompt) != prior.prompt:
+            message = 'the class images in %s were drawn for "%s", and not for "%s"; name another trainer.prior.path'
+            log.warning(message, prior.path, first.info["prompt"], prior.prompt)
+
+
+def _file_name(number: int) -> str:
+    return f"class-{number:05}.png"
+
+
+def _missing_numbers(prior: PriorConfig) -> set[int]:
+    present = images_among(list_files(Path(prior.path)))
+    free = (number for number in count() if _file_name(number) not in present)
+    return set(islice(free, max(0, prior.images - len(present))))

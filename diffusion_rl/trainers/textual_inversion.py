@@ -7,16 +7,15 @@ from itertools import islice
 import torch
 from torch import Generator, Tensor, nn
 
-from diffusion_rl.config.trainers.textual_inversion import TextualInversionConfig, TokenConfig
-from diffusion_rl.data.base import Captions
-from diffusion_rl.data.examples import Example
+from diffusion_rl.config.trainers import TextualInversionConfig, TokenConfig
+from diffusion_rl.data.examples import Captions, Example
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import randint
 from diffusion_rl.functional.rates import decay_norms, norm_decay_fraction
-from diffusion_rl.models.conditioner import Augmentation
-from diffusion_rl.models.text.clip import ClipEncoder
+from diffusion_rl.models.conditioners import Augmentation
+from diffusion_rl.models.text import ClipEncoder
 from diffusion_rl.models.weights.delta import named_weights, token_name, trained_weights
-from diffusion_rl.trainers.supervised import SupervisedTrainer
+from diffusion_rl.trainers.sft import SupervisedTrainer
 
 TEMPLATES = {
     "object": [
@@ -89,8 +88,8 @@ class TextualInversionTrainer(SupervisedTrainer):
         if self.templates is None:
             return super().captioned(examples, generators)
         captioned = []
-        for example, source in zip(examples, generators, strict=True):
-            template = self.templates[randint(len(self.templates), source)]
+        for example, rng in zip(examples, generators, strict=True):
+            template = self.templates[randint(len(self.templates), rng)]
             captioned.append(replace(example, caption=template.replace("{}", self.settings.placeholders[0])))
         return captioned
 

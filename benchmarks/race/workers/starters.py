@@ -36,7 +36,7 @@ class Run:
 
 def _time_budget_start():
     """A drift budget draws its seeds before the first update, which a run's own clock leaves out."""
-    budget = import_module("diffusion_rl.objectives.budget").DriftBudget
+    budget = import_module("diffusion_rl.training.budget").DriftBudget
     start = budget.__init__
 
     def timed(*arguments):

@@ -10,22 +10,20 @@ from diffusers import UNet2DConditionModel, UNet2DModel
 from torch import Tensor
 from torchvision.transforms.v2.functional import gaussian_blur
 
+from diffusion_rl.config.loading import full_location
 from diffusion_rl.config.model import CascadeArchitecture
-from diffusion_rl.config.stage import Sections
+from diffusion_rl.config.sections import Sections
 from diffusion_rl.errors import InputError
-from diffusion_rl.functional.gaussian import Gaussian
 from diffusion_rl.functional.randomness import uniform
+from diffusion_rl.functional.schedules import Gaussian
 from diffusion_rl.models.codecs import Pixels
-from diffusion_rl.models.conditioner import Augmentation, Conditioner
-from diffusion_rl.models.denoiser import Denoiser
-from diffusion_rl.models.families.unets import build_unet
+from diffusion_rl.models.conditioners import Augmentation, Conditioner
+from diffusion_rl.models.families.pixel import build_unet
 from diffusion_rl.models.inputs import Condition, Inputs
-from diffusion_rl.models.model import DiffusionModel, Family
-from diffusion_rl.models.origins import full_location
+from diffusion_rl.models.model import Denoiser, DiffusionModel, Family
 from diffusion_rl.models.schedulers import NEW_MODEL, resolve_scheduler
 from diffusion_rl.models.source import Source
-from diffusion_rl.vision.loading import load_vision
-from diffusion_rl.vision.model import VisionModel
+from diffusion_rl.models.vision import VisionModel, load_vision
 
 _SETTINGS = ("image_encoder", "blur_probability")
 

@@ -4,18 +4,16 @@ import torch.nn.functional as F
 from diffusers import FluxTransformer2DModel
 from torch import Tensor
 
-from diffusion_rl.config.stage import Sections
+from diffusion_rl.config.sections import Sections
 from diffusion_rl.errors import InputError
 from diffusion_rl.models.codecs import Vae
-from diffusion_rl.models.conditioner import Augmentation
+from diffusion_rl.models.conditioners import Augmentation, TextConditioner
 from diffusion_rl.models.families.patches import JOINT_ATTENTION, TIMESTEPS, PatchTransformer
 from diffusion_rl.models.inputs import Condition, Inputs
 from diffusion_rl.models.model import DiffusionModel, Family, Guidance
 from diffusion_rl.models.schedulers import sized_scheduler
 from diffusion_rl.models.source import Source
-from diffusion_rl.models.text.clip import ClipEncoder
-from diffusion_rl.models.text.conditioner import TextConditioner
-from diffusion_rl.models.text.t5 import T5Encoder
+from diffusion_rl.models.text import ClipEncoder, T5Encoder
 
 _T5_TOKENS = 512
 

@@ -7,16 +7,16 @@ import torch.nn.functional as F
 from diffusers import AutoencoderKLFlux2, Flux2Transformer2DModel
 from torch import Tensor
 
-from diffusion_rl.config.stage import Sections
-from diffusion_rl.functional.gaussian import Gaussian
+from diffusion_rl.config.sections import Sections
+from diffusion_rl.functional.schedules import Gaussian
 from diffusion_rl.models.codecs import Vae
+from diffusion_rl.models.conditioners import LanguageConditioner
 from diffusion_rl.models.families.patches import JOINT_ATTENTION, TIMESTEPS, PatchTransformer
 from diffusion_rl.models.inputs import Condition
 from diffusion_rl.models.model import DiffusionModel, Family, Guidance
 from diffusion_rl.models.schedulers import sized_scheduler
 from diffusion_rl.models.source import Source
-from diffusion_rl.models.text.language import LanguageConditioner
-from diffusion_rl.models.text.qwen3 import Qwen3Encoder
+from diffusion_rl.models.text import Qwen3Encoder
 
 _TEXT_LAYERS = (9, 18, 27)
 _TARGETS = (*JOINT_ATTENTION, "to_qkv_mlp_proj", "attn.to_out", "linear_in", "linear_out")

@@ -6,9 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from diffusion_rl.functional.flow import FlowSchedule, even_grid
-from diffusion_rl.functional.schedule import Schedule
-from diffusion_rl.models.denoiser import Denoiser
+from diffusion_rl.functional.schedules import FlowSchedule, Schedule, even_grid
+from diffusion_rl.models.model import Denoiser
 from diffusion_rl.models.schedulers import shift_at, usual_mu
 
 TIMESTEPS = 1000

@@ -7,16 +7,17 @@ from diffusers import AutoencoderKLQwenImage, QwenImageTransformer2DModel
 from torch import Tensor
 from transformers import Qwen2_5_VLForConditionalGeneration
 
-from diffusion_rl.config.stage import Sections
+from diffusion_rl.config.sections import Sections
 from diffusion_rl.errors import InputError
-from diffusion_rl.functional.gaussian import Gaussian
+from diffusion_rl.functional.schedules import Gaussian
 from diffusion_rl.models.codecs import Vae
+from diffusion_rl.models.conditioners import LanguageConditioner
 from diffusion_rl.models.families.patches import JOINT_ATTENTION, TIMESTEPS, PatchTransformer
 from diffusion_rl.models.inputs import Condition
 from diffusion_rl.models.model import DiffusionModel, Family, Guidance
 from diffusion_rl.models.schedulers import sized_scheduler
 from diffusion_rl.models.source import Source
-from diffusion_rl.models.text.language import LanguageConditioner, LanguageEncoder, without_padding
+from diffusion_rl.models.text import LanguageEncoder, without_padding
 
 # The model was trained with its prompts in this text, whose opening tokens it does not see.
 _TEMPLATE = (

@@ -5,15 +5,14 @@ from typing import Any
 from diffusers import UNet2DConditionModel
 from packaging.version import Version
 
-from diffusion_rl.config.stage import Sections
+from diffusion_rl.config.sections import Sections
 from diffusion_rl.errors import InputError
 from diffusion_rl.models.codecs import Vae
-from diffusion_rl.models.denoiser import TextUNet
-from diffusion_rl.models.model import DiffusionModel, Family
+from diffusion_rl.models.conditioners import TextConditioner
+from diffusion_rl.models.model import DiffusionModel, Family, TextUNet
 from diffusion_rl.models.schedulers import latent_scheduler
 from diffusion_rl.models.source import Source
-from diffusion_rl.models.text.clip import ClipEncoder
-from diffusion_rl.models.text.conditioner import TextConditioner
+from diffusion_rl.models.text import ClipEncoder
 
 FAMILY = Family(
     "StableDiffusionPipeline",

@@ -6,17 +6,14 @@ from diffusers import SD3Transformer2DModel
 from torch import Tensor
 from transformers import CLIPTextModelWithProjection
 
-from diffusion_rl.config.stage import Sections
+from diffusion_rl.config.sections import Sections
 from diffusion_rl.models.codecs import Vae
-from diffusion_rl.models.conditioner import Augmentation
-from diffusion_rl.models.denoiser import Denoiser
+from diffusion_rl.models.conditioners import Augmentation, TextConditioner
 from diffusion_rl.models.inputs import Condition, Inputs
-from diffusion_rl.models.model import DiffusionModel, Family
+from diffusion_rl.models.model import Denoiser, DiffusionModel, Family
 from diffusion_rl.models.schedulers import latent_scheduler
 from diffusion_rl.models.source import Source
-from diffusion_rl.models.text.clip import ClipEncoder
-from diffusion_rl.models.text.conditioner import TextConditioner
-from diffusion_rl.models.text.t5 import T5Encoder
+from diffusion_rl.models.text import ClipEncoder, T5Encoder
 
 PIPELINE = "StableDiffusion3Pipeline"
 

@@ -4,15 +4,15 @@ import torch
 from diffusers import ZImageTransformer2DModel
 from torch import Tensor
 
-from diffusion_rl.config.stage import Sections
+from diffusion_rl.config.sections import Sections
 from diffusion_rl.models.codecs import Vae
+from diffusion_rl.models.conditioners import LanguageConditioner
 from diffusion_rl.models.families.patches import TIMESTEPS, PatchTransformer
 from diffusion_rl.models.inputs import Condition
 from diffusion_rl.models.model import DiffusionModel, Family, Guidance, usual_arguments
 from diffusion_rl.models.schedulers import sized_scheduler
 from diffusion_rl.models.source import Source
-from diffusion_rl.models.text.language import LanguageConditioner, without_padding
-from diffusion_rl.models.text.qwen3 import Qwen3Encoder
+from diffusion_rl.models.text import Qwen3Encoder, without_padding
 
 # The stock pipeline guides by positive + g (positive - negative), so its g is our scale less 1.
 FAMILY = Family.large_flow(

@@ -1,22 +1,29 @@
-"""LoRA and textual-inversion files in the layouts that diffusers and other tools read."""
+"""LoRA and textual-inversion files, written and read in the layouts of diffusers, peft and kohya."""
 
 import json
+import math
 import re
 import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
+from diffusers.utils import state_dict_utils as renaming
+from peft.utils.other import get_pattern_key
 from safetensors import safe_open
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
+from diffusion_rl.config.parsing import read_json
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.hub import loading
+from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.delta import (
     LoraFactors,
     Weights,
+    alpha_entries,
     is_lora,
     is_token,
     lora_factors,
@@ -28,6 +35,9 @@ LORA_FILE = "pytorch_lora_weights.safetensors"
 # In a kohya file, diffusers finds these two of SDXL's layers only by the original code's names.
 _KOHYA_NAMES = {"add_embedding.linear_1": "label_emb.0.0", "add_embedding.linear_2": "label_emb.0.2"}
 _SDXL_KEYS = {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}
+
+_PEFT_CONFIG = "adapter_config.json"
+_PEFT_PREFIX = "base_model.model."
 
 
 def _stock_name(name: str) -> str:
@@ -126,3 +136,150 @@ def read_tensors(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
             return dict(torch.load(path, map_location="cpu", weights_only=True)), {}
         with safe_open(path, "pt") as file:
             return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+
+
+def lora_files(path: Path) -> list[Path]:
+    """The files that may be a LoRA's: the one that is named, or those of a folder."""
+    if path.is_file():
+        return [path]
+    # peft saves each network in a folder of its own.
+    for pattern in (LORA_FILE, "pytorch_lora_weights.bin", "adapter_model.*", "*/adapter_model.*", "*.safetensors"):
+        if found := sorted(file for file in path.glob(pattern) if not file.name.startswith(".")):
+            return found
+    return []
+
+
+def read_lora(path: Path, model: DiffusionModel) -> Weights:
+    """The LoRA as a weight delta of `model`, which has no adapters yet."""
+    files = lora_files(path)
+    if not files:
+        raise InputError(f"{path} is no LoRA file, nor a folder with one")
+    if len({file.parent for file in files}) < len(files):
+        raise InputError(f"{path} holds several files ({', '.join(file.name for file in files[:5])}); name one")
+    factors: Weights = {}
+    alphas: dict[str, float] = {}
+    for file in files:
+        own_factors, own_alphas = _read_file(file, model)
+        if own_factors.keys() & factors.keys():
+            raise InputError(f"{path} holds several LoRAs for one network; name the folder of one")
+        factors |= own_factors
+        alphas |= own_alphas
+    return factors | alpha_entries(alphas)
+
+
+def _read_file(file: Path, model: DiffusionModel) -> tuple[Weights, dict[str, float]]:
+    """The factors, and each layer's alpha, by the model's names."""
+    tensors, metadata = read_tensors(file)
+    if not tensors or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+        raise InputError(f"{file} is not a LoRA")
+    network = file.parent.name if file.parent.name in model.networks else model.denoiser.name
+    with loading(f"the LoRA {file}"):
+        settings = json.loads(metadata.get("lora_adapter_metadata", "{}"))
+        if file.stem == "adapter_model":
+            settings = read_json(file.with_name(_PEFT_CONFIG))
+        if not _has_own_names(tensors, model, network):
+            tensors = _converted(tensors, model, file)
+    named = {_own_name(key, model, network): tensor.float() for key, tensor in tensors.items()}
+
+    factors: Weights = {}
+    alphas = {}
+    for stem in [name.removesuffix(".lora_A.weight") for name in named if name.endswith(".lora_A.weight")]:
+        down, up = _fitted(stem, named, model, file)
+        factors |= {f"{stem}.lora_A.weight": down, f"{stem}.lora_B.weight": up}
+        stated = named.get(f"{stem}.alpha")
+        alphas[stem] = _configured_alpha(stem, len(down), settings) if stated is None else float(stated)
+    _refuse_unused(sorted(named.keys() - factors.keys() - {f"{stem}.alpha" for stem in alphas}), file)
+    return factors, alphas
+
+
+def _has_own_names(tensors: Weights, model: DiffusionModel, network: str) -> bool:
+    """Whether the keys already name the model's layers, as peft's and diffusers' own files do."""
+    names = [_own_name(key, model, network) for key in tensors]
+    return all(_layer(model, name.partition(".lora_")[0]) for name in names if is_lora(name)) and any(
+        map(is_lora, names)
+    )
+
+
+def _converted(tensors: Weights, model: DiffusionModel, file: Path) -> Weights:
+    """What the family's stock pipeline makes of the keys, with any alphas among them."""
+    pipeline = getattr(diffusers, model.family.pipeline, None)
+    if not hasattr(pipeline, "lora_state_dict"):
+        return tensors
+    assert pipeline is not None
+    # The converters pass over keys that they do not know. Those are the ones that no gradient leads back to.
+    traced = {key: tensor.float().requires_grad_() for key, tensor in tensors.items() if not key.endswith("alpha")}
+    with torch.enable_grad():
+        copies = tensors | {key: tensor.clone() for key, tensor in traced.items()}
+        result = pipeline.lora_state_dict(copies, unet_config=model.denoiser.network.config)
+        converted, alphas = result if isinstance(result, tuple) else (result, None)
+        sums = [tensor.sum() for tensor in converted.values() if tensor.requires_grad]
+        torch.autograd.backward(sums)
+    _refuse_unused([key for key, tensor in traced.items() if tensor.grad is None], file)
+    detached = {key: tensor.detach() for key, tensor in converted.items()}
+    return detached | {key: torch.tensor(float(alpha)) for key, alpha in (alphas or {}).items()}
+
+
+def _own_name(key: str, model: DiffusionModel, default_network: str) -> str:
+    """NETWORK.LAYER.lora_A.weight, NETWORK.LAYER.lora_B.weight or NETWORK.LAYER.alpha, for a key that is one."""
+    key = key.removeprefix(_PEFT_PREFIX).replace(".default.", ".")
+    network, _, name = key.partition(".")
+    if network not in model.networks:
+        network, name = default_network, key
+    if network.startswith("text_encoder"):
+        spellings = renaming.DIFFUSERS_OLD_TO_PEFT | renaming.DIFFUSERS_TO_PEFT
+        name = name.removeprefix("text_model.")
+        if hasattr(model.networks[network], "text_model") and not name.startswith("text_projection"):
+            name = f"text_model.{name}"
+    else:
+        spellings = renaming.UNET_TO_DIFFUSERS
+    (name,) = renaming.convert_state_dict({name: None}, spellings)
+    name = name.replace(".lora_down.", ".lora_A.").replace(".lora_up.", ".lora_B.")
+    return f"{network}.{name}".replace(".lora_A.weight.alpha", ".alpha")
+
+
+def _layer(model: DiffusionModel, stem: str) -> nn.Linear | nn.Conv2d | None:
+    network, _, name = stem.partition(".")
+    try:
+        layer = model.networks[network].get_submodule(name)
+    except AttributeError:
+        return None
+    return layer if isinstance(layer, nn.Linear | nn.Conv2d) else None
+
+
+def _fitted(stem: str, named: Weights, model: DiffusionModel, file: Path) -> tuple[Tensor, Tensor]:
+    """A layer's two factors, in peft's shapes. Tools differ in whether a projection is a 1 x 1 convolution."""
+    layer = _layer(model, stem)
+    if layer is None:
+        raise InputError(f"{file} was made for another model: this one has no layer {stem} to adapt")
+    down = named[f"{stem}.lora_A.weight"]
+    up = named.get(f"{stem}.lora_B.weight")
+    if up is None:
+        raise InputError(f"{file}: {stem} has only one of its two factors")
+    if not (down.isfinite().all() and up.isfinite().all()):
+        raise InputError(f"{file}: the factors of {stem} are not finite")
+    if isinstance(layer, nn.Linear):
+        down_shape, up_shape = [len(down), layer.in_features], [layer.out_features, len(down)]
+    else:
+        down_shape, up_shape = [len(down), *layer.weight.shape[1:]], [layer.out_channels, len(down), 1, 1]
+    if down.numel() != math.prod(down_shape) or up.numel() != math.prod(up_shape):
+        raise InputError(f"{file} was made for another model: its factors do not fit {stem}")
+    return down.reshape(down_shape), up.reshape(up_shape)
+
+
+def _configured_alpha(stem: str, rank: int, settings: dict[str, Any]) -> float:
+    """The alpha that peft's settings give a layer. With none, the adapter is not scaled."""
+    network, _, layer = stem.partition(".")
+    own = settings | {key.removeprefix(f"{network}."): value for key, value in settings.items()}
+    patterns = {
+        re.sub(r"^\^?text_model\\?\.", "", key): alpha for key, alpha in (own.get("alpha_pattern") or {}).items()
+    }
+    alpha = patterns.get(get_pattern_key(patterns, layer), own.get("lora_alpha", rank))
+    return alpha * math.sqrt(rank) if own.get("use_rslora") else alpha
+
+
+def _refuse_unused(keys: list[str], file: Path) -> None:
+    if keys:
+        raise InputError(
+            f"{file}: {len(keys)} of its keys cannot be used, such as {keys[0]}. "
+            "Only plain LoRAs are read, and not DoRA, LoHa, LoKr or whole weights"
+        )

@@ -1,0 +1,243 @@
+"""`diffusion-rl evaluate --run`: a run's result or an export, against its starting model or real pictures."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from diffusion_rl import plugins
+from diffusion_rl.commands.evaluate_sets import real_set
+from diffusion_rl.config.base import ELSEWHERE, locations
+from diffusion_rl.config.loading import validate
+from diffusion_rl.config.parsing import apply_override
+from diffusion_rl.config.rewards import RewardConfig
+from diffusion_rl.config.sections import EvaluateConfig
+from diffusion_rl.config.stage import Config, Stage
+from diffusion_rl.config.trainers import RewardedSettings
+from diffusion_rl.errors import InputError
+from diffusion_rl.evaluation.evaluator import Monitor
+from diffusion_rl.evaluation.scores import ImageSet, each_reward, total_reward
+from diffusion_rl.evaluation.sets import ImageSource, is_statistics
+from diffusion_rl.models.loading import load_model
+from diffusion_rl.models.model import DiffusionModel
+from diffusion_rl.models.weights.delta import DeltaSource, apply_delta
+from diffusion_rl.parallel.strategy import Parallel
+from diffusion_rl.redaction import remember_secrets
+from diffusion_rl.runs.export.files import MANIFEST, has_pipeline, read_adapters
+from diffusion_rl.runs.folder import recorded_plugin_folders
+from diffusion_rl.runs.inputs import check_unredacted
+from diffusion_rl.runs.results import exported_config, recorded_config, result_checkpoint
+from diffusion_rl.trainers.base import find_trainer
+from diffusion_rl.training.build import (
+    PreparedTrainer,
+    check_commands,
+    configured_delta,
+    place_model,
+    prepare_trainer,
+    without_rewards,
+)
+from diffusion_rl.training.environment import launched
+
+
+@dataclass(frozen=True)
+class EvaluationRequest:
+    path: Path
+    real: str | None
+    options: dict[str, Any]
+    """Keys of the `evaluate` section, over the run's own."""
+    overrides: Sequence[str]
+    """KEY.PATH=VALUE for the saved config, to put back what was not saved or has moved."""
+    allow_pipe: bool
+
+
+class _Opened(NamedTuple):
+    prepared: PreparedTrainer
+    monitor: Monitor
+    real: ImageSet | None
+    """The pictures of `--real`, or else the held-out ones of a supervised run."""
+
+
+def evaluate_run(request: EvaluationRequest) -> dict[str, Any]:
+    """The scores and how they were made."""
+    is_export = (request.path / MANIFEST).exists()
+    with launched() as parallel, plugins.searching(recorded_plugin_folders(request.path)):
+        return _evaluate_export(request, parallel) if is_export else _evaluate_checkpoint(request, parallel)
+
+
+def _evaluate_checkpoint(request: EvaluationRequest, parallel: Parallel) -> dict[str, Any]:
+    checkpoint = result_checkpoint(request.path)
+    config = validate(Config, _overridden(checkpoint.index["config"], request.overrides), str(checkpoint.path))
+    opened = _open(config, lambda _model: checkpoint.start(), request, parallel)
+    opened.monitor.set_reference()
+    trained = checkpoint.trained_weights().result
+    with torch.no_grad():
+        for name, parameter in opened.prepared.parameters.items():
+            parameter.copy_(trained[name])
+    return {**_scores(opened, request), "checkpoint": str(checkpoint.path)}
+
+
+def _evaluate_export(request: EvaluationRequest, parallel: Parallel) -> dict[str, Any]:
+    """An export does not hold the weights that its stage started with, so its base model stands in for them."""
+    export = request.path
+    recorded = _overridden(recorded_config(export), request.overrides)
+    base = recorded["model"]["pretrained"]
+    has_base = bool(base) and not (has_pipeline(export) and base.startswith(ELSEWHERE))
+    opened = _open(exported_config(export, recorded), partial(read_adapters, export), request, parallel, has_base)
+    if has_base:
+        base_model = _base_model(validate(Config, recorded, str(export / MANIFEST)), parallel)
+        opened.monitor.reference = opened.monitor.drawn_images(base_model)
+    return {**_scores(opened, request, start_name="the base model"), "export": str(export)}
+
+
+def _overridden(saved: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    raw = deepcopy(saved)
+    for assignment in overrides:
+        apply_override(raw, assignment)
+    return raw
+
+
+def _base_model(config: Config, parallel: Parallel) -> DiffusionModel:
+    alone = config.model_copy(update={"model": config.model.model_copy(update={"embeddings": []})})
+    model = load_model(alone)
+    apply_delta(model, configured_delta(alone, model))
+    place_model(model, alone, parallel)
+    return model
+
+
+def _open(
+    config: Config, delta: DeltaSource, request: EvaluationRequest, parallel: Parallel, has_start: bool = True
+) -> _Opened:
+    remember_secrets(config.model_dump(mode="json"))
+    (stage,) = config.resolved_stages()
+    settings, scores_training_rewards = requested(stage, request.options)
+    stage = stage.model_copy(update={"evaluate": settings, "watch": False})
+    if stage.drift_budget:  # nothing is trained, so its pictures need not be drawn
+        stage = stage.model_copy(update={"trainer": stage.trainer_settings.model_copy(update={"drift_budget": None})})
+    trainer_in_use = stage.trainer_settings if scores_training_rewards else without_rewards(stage.trainer_settings)
+    _check_is_complete(stage.model_copy(update={"trainer": trainer_in_use}))
+    check_commands(stage, request.allow_pipe)
+    source = _real_source(request, settings)
+
+    prepared = prepare_trainer(stage, delta, parallel, is_new_run=False, loads_rewards=scores_training_rewards)
+    trainer = prepared.trainer
+    if not has_start:
+        has_real_images = bool(request.real) or next(trainer.held_out(2)).images is not None
+        stage = stage.model_copy(update={"evaluate": _without_a_start(settings, request, has_real_images)})
+    rewards = trainer.rewards if scores_training_rewards else None
+    monitor = Monitor(stage, prepared.model, trainer.held_out, rewards, parallel.processes, against_start=True)
+
+    real = None
+    if request.real:
+        real = real_set(request.real, source, monitor.measurer, parallel.processes)
+    elif monitor.has_real_images and monitor.measurer.extractor:
+        real = monitor.real_images()
+    return _Opened(prepared, monitor, real)
+
+
+def _check_is_complete(stage: Stage) -> None:
+    """Refuse a saved config that lacks a secret or a path that the evaluation needs."""
+    check_unredacted(stage)
+    for key, location in locations(stage):
+        if location.startswith(ELSEWHERE) and key.startswith(("data.", "trainer.", "evaluate.")):
+            flag = "--features" if key == "evaluate.features" else "--set"
+            raise InputError(
+                f"{key} is a local path named {Path(location).name}, whose place the export does not record; "
+                f"give it with {flag}"
+            )
+
+
+def _real_source(request: EvaluationRequest, settings: EvaluateConfig) -> ImageSource | None:
+    """Opened before the model is loaded, so that a mistake in it is found at once."""
+    if not request.real:
+        return None
+    if "lpips" in settings.metrics:
+        raise InputError("lpips needs pairs, and the images of --run are not paired with those of --real")
+    if not {"fid", "kid"} & set(settings.metrics):
+        raise InputError("--real has no effect without fid or kid among the metrics")
+    return None if is_statistics(request.real) else ImageSource(request.real, False, request.allow_pipe)
+
+
+def _without_a_start(settings: EvaluateConfig, request: EvaluationRequest, has_real_images: bool) -> EvaluateConfig:
+    """With nothing to compare with, the default is the rewards alone."""
+    impossible = {"lpips"} if has_real_images else {"lpips", "fid", "kid"}
+    if not impossible & set(settings.metrics):
+        return settings
+    if request.options.keys() & {"metrics", "features"}:
+        raise InputError(
+            "this export has no base model here to compare with; give it with --set model.pretrained=PATH, "
+            "evaluate the run's folder, or give --real for fid and kid"
+        )
+    return settings.model_copy(update={"metrics": []})
+
+
+def _scores(opened: _Opened, request: EvaluationRequest, start_name: str = "the starting model") -> dict[str, Any]:
+    """Draw from the trained model. The monitor's reference holds the start's images, if there is a start."""
+    monitor, real = opened.monitor, opened.real
+    measurer = monitor.measurer
+    start = monitor.reference
+    result = monitor.drawn_images()
+
+    scores = total_reward(result, start) | each_reward(result, start)
+    scores |= {f"start/{name}": mean for name, mean in start.means("reward").items()}
+    against, reference = "nothing", ImageSet()
+    if start:
+        scores |= measurer.compare(start, result, same_seeds=True)
+        against, reference = f"{start_name}, on the same seeds", start
+    if real is not None:
+        against_real = measurer.compare(real, result)
+        if start:
+            scores |= _distances("start_against_real/", measurer.compare(real, start))
+        scores |= _distances("result_against_real/", against_real)
+        if request.real or not start:
+            scores |= against_real
+            against, reference = "real images", real
+    elif not start:
+        scores |= measurer.compare(result, result)  # only the Inception Score is left, which needs one set
+    return scores | monitor.method() | measurer.method(reference, result) | {"against": against}
+
+
+def _distances(prefix: str, scores: dict[str, float]) -> dict[str, float]:
+    return {prefix + name: value for name, value in scores.items() if name.startswith(("fid", "kid"))}
+
+
+class Requested(NamedTuple):
+    settings: EvaluateConfig
+    scores_training_rewards: bool
+    """Whether the trainer loads its rewards, whose weighted sum is then scored too."""
+
+
+def requested(stage: Stage, options: dict[str, Any]) -> Requested:
+    """`options` are keys of the `evaluate` section. If they name metrics or rewards, no other reward is scored."""
+    saved = _inherited(stage.evaluate, options)
+    sampler = saved.get("sample", {}) | options.get("sample", {})
+    raw = saved | options | {"sample": sampler}
+    if not options.keys() & {"metrics", "rewards"}:
+        return Requested(validate(EvaluateConfig, raw, "evaluate"), scores_training_rewards=True)
+
+    trainer = find_trainer(stage.trainer_settings).settings
+    trained = trainer.rewards if isinstance(trainer, RewardedSettings) else []
+    own = [*trained, *(stage.evaluate.rewards if stage.evaluate else [])]
+    asked = [_own_or_new(entry, own) for entry in options.get("rewards", [])]
+    asks_for_all_trained = bool(trained) and all(reward in asked for reward in trained)
+    if asks_for_all_trained:
+        asked = [reward for reward in asked if reward not in trained]
+    return Requested(validate(EvaluateConfig, raw | {"rewards": asked}, "evaluate"), asks_for_all_trained)
+
+
+def _inherited(own: EvaluateConfig | None, options: dict[str, Any]) -> dict[str, Any]:
+    names = {"samples", "sample", "prompts", "rewards"}
+    needs_features = {"fid", "kid", "is"} & set(options.get("metrics", ["fid"]))
+    if needs_features and "features" not in options:
+        names |= {"features", "inception_layer"}
+    return own.model_dump(mode="json", include=names) if own else {}
+
+
+def _own_or_new(entry: dict[str, Any], own: list[RewardConfig]) -> Any:
+    """A bare name means the run's own reward of that name or type, with its settings."""
+    named = [reward for reward in own if entry == {"type": reward.label}]
+    typed = [reward for reward in own if entry == {"type": reward.type} and reward.name is None]
+    return next(iter(named + typed), entry)

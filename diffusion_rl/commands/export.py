@@ -1,0 +1,173 @@
+"""`diffusion-rl export`: any kept checkpoint of a run, or a blend of it with its start, as an export folder."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from diffusion_rl import redaction
+from diffusion_rl.config.loading import overridden
+from diffusion_rl.config.stage import Config
+from diffusion_rl.errors import InputError
+from diffusion_rl.functional.randomness import generators_for
+from diffusion_rl.io.files import files_under, scratch
+from diffusion_rl.io.hub import check_repository_name, upload
+from diffusion_rl.io.images import enlarged
+from diffusion_rl.models.inputs import Inputs
+from diffusion_rl.models.loading import load_model
+from diffusion_rl.models.model import DiffusionModel
+from diffusion_rl.models.sampler import generate
+from diffusion_rl.models.weights.delta import LORA_ALPHA, Weights, apply_delta, blend, lora_factors, named_weights
+from diffusion_rl.parallel.strategy import Parallel
+from diffusion_rl.runs import layout
+from diffusion_rl.runs.checkpoints import Checkpoint, Checkpoints
+from diffusion_rl.runs.export.card import write_card
+from diffusion_rl.runs.export.files import MANIFEST, write_export
+from diffusion_rl.runs.folder import RunFolder, Sample, read_samples
+from diffusion_rl.runs.inputs import is_where_a_run_writes
+from diffusion_rl.runs.results import chosen_checkpoint
+from diffusion_rl.training.build import base_fingerprints, place_model
+from diffusion_rl.training.environment import explained_failures, launched
+
+log = redaction.logger(__name__)
+
+
+_SETTABLE = (
+    "model.pretrained",
+    "model.config",
+    "model.vae",
+    "model.loras",
+    "sample.previews",
+    "unet.lora.kohya_export",
+)
+
+
+@dataclass(frozen=True)
+class ExportRequest:
+    run: Path
+    output: Path
+    step: int | Literal["best"] | None
+    scale: float
+    repository: str | None
+    overrides: Sequence[str]
+
+
+def export(request: ExportRequest) -> str:
+    """Write the export, and return its folder, or its address if it was uploaded."""
+    if (request.run / MANIFEST).exists():
+        raise InputError(f"{request.run} is an export already; give the run's folder, which has the checkpoints")
+    if request.repository is not None:
+        check_repository_name(request.repository)
+    with launched() as parallel, explained_failures():
+        checkpoint = chosen_checkpoint(request.run, request.step)
+        run = RunFolder(checkpoint.path.resolve().parents[1])
+        _check_output(request.output, [RunFolder(request.run), run])
+        files = _write(request, checkpoint, run, parallel)
+    log.info("exported step %d to %s", checkpoint.step, request.output)
+    if request.repository is None:
+        return str(request.output)
+    return upload(request.output, files, request.repository, f"Add the export of step {checkpoint.step}")
+
+
+def _check_output(output: Path, runs: list[RunFolder]) -> None:
+    """The folder may hold other files, but none that an export would replace or that would be taken for its own."""
+    if any(part.is_file() for part in (output, *output.parents)):
+        raise InputError(f"--output {output}: this must be a folder, and a file is in its way")
+    if is_where_a_run_writes(output, runs):
+        raise InputError(f"--output {output}: the run writes its own files there; choose another folder")
+    for path in sorted(output.glob("*")):
+        if layout.is_export_name(path.name):
+            raise InputError(f"--output {output}: it holds {path.name}, which is not replaced; choose another folder")
+
+
+def _write(request: ExportRequest, checkpoint: Checkpoint, run: RunFolder, parallel: Parallel) -> list[str]:
+    """Return the names of the files that were written."""
+    config = _overridden(checkpoint.config(), request.overrides)
+    model = load_model(config)
+    _warn_of_another_base(checkpoint, config, model)
+    start = checkpoint.start()
+    trained = checkpoint.trained_weights()
+    base = named_weights(model)
+    delta = start | blend(base, start, trained.result, request.scale)
+    raw = blend(base, start, trained.raw, request.scale) if trained.average else None
+    config = _with_lora_shape(config, start, delta)
+
+    # A checkpoint that was set aside belongs to another history than the run's metrics and previews.
+    is_recorded = checkpoint.path.resolve() == Checkpoints(run.checkpoints).path(checkpoint.step)
+    metrics = run.read_metrics() if is_recorded else []
+    samples = []
+    if config.sample.previews:
+        previewed = read_samples(run.preview(checkpoint.step)) if is_recorded and request.scale == 1 else []
+        samples = previewed or _draw_samples(model, config, delta, run, parallel)
+
+    _make_folder(request.output)
+    with scratch(request.output / "export") as partial:
+        write_export(partial, config, model, delta, checkpoint.step, raw, request.scale)
+        write_card(partial, config, model, delta, metrics, samples)
+        _check_output(request.output, [])  # again, because writing may have taken minutes
+        return _move_in(partial, request.output)
+
+
+def _overridden(config: Config, overrides: Sequence[str]) -> Config:
+    for assignment in overrides:
+        key = assignment.partition("=")[0]
+        if key not in _SETTABLE:
+            raise InputError(f"--set {key}: only {', '.join(_SETTABLE)} apply to exporting")
+        if key.startswith("unet.lora") and not config.unet.lora:
+            raise InputError(f"--set {key}: this run has no unet.lora")
+        if key == "model.pretrained" and config.unet.architecture:
+            raise InputError(f"--set {key}: this run has no base model")
+    return overridden(config, overrides)
+
+
+def _warn_of_another_base(checkpoint: Checkpoint, config: Config, model: DiffusionModel) -> None:
+    for name, fingerprint in base_fingerprints(config, model).items():
+        if checkpoint.fingerprints.get(name, fingerprint) != fingerprint:
+            log.warning("%s is not the one that this checkpoint was trained on", name)
+
+
+def _with_lora_shape(config: Config, start: Weights, delta: Weights) -> Config:
+    """The export's config describes its own LoRA, whose rank and alpha a blend may have doubled."""
+    lora = config.unet.lora
+    if lora is None or delta[LORA_ALPHA] == start[LORA_ALPHA]:
+        return config
+    factors = next(iter(lora_factors(delta).values()))
+    first = next(iter(factors.values()))
+    doubled = lora.model_copy(update={"rank": first.rank, "alpha": first.alpha if lora.alpha else None})
+    return config.model_copy(update={"unet": config.unet.model_copy(update={"lora": doubled})})
+
+
+def _draw_samples(
+    model: DiffusionModel, config: Config, delta: Weights, run: RunFolder, parallel: Parallel
+) -> list[Sample]:
+    """Draw the first previews again, from the weights that are exported."""
+    prompts = run.read_notes().get("preview_prompts", [])[: min(config.sample.previews, len(layout.CARD_PICTURES))]
+    if not prompts or model.embedding_dim:  # a cascade's previews are drawn from the training data
+        return []
+    log.info("drawing %d pictures for the model card; --set sample.previews=0 leaves them out", len(prompts))
+    apply_delta(model, delta)
+    place_model(model, config, parallel)
+    generators = generators_for(range(len(prompts)), config.seed, "preview")
+    images = generate(model, config.evaluation_sample, Inputs(prompts), generators)
+    return [Sample(prompt, image) for prompt, image in zip(prompts, enlarged(images), strict=True)]
+
+
+def _make_folder(output: Path) -> None:
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"--output {output}: cannot make this folder: {error.strerror}") from None
+    if not os.access(output, os.W_OK):
+        raise InputError(f"--output {output}: cannot write in this folder")
+
+
+def _move_in(partial: Path, output: Path) -> list[str]:
+    names = []
+    for file in files_under(partial):
+        shutil.copymode(partial / MANIFEST, file)  # safetensors makes files that only their owner can read
+        names.append(file.relative_to(partial).as_posix())
+    for entry in sorted(partial.iterdir(), key=layout.is_index):  # the manifest comes last, and marks it complete
+        entry.rename(output / entry.name)
+    return names

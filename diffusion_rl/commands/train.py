@@ -1,0 +1,170 @@
+"""Running a config: its stages in order, each resumed or started."""
+
+import gc
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic_core import PydanticSerializationError
+
+from diffusion_rl import plugins, redaction
+from diffusion_rl.config.loading import check_process_count, separate_rewards, validate
+from diffusion_rl.config.stage import Config, as_json
+from diffusion_rl.errors import InputError
+from diffusion_rl.io.files import remove_leftovers
+from diffusion_rl.models.weights.delta import DeltaSource, Weights
+from diffusion_rl.parallel.strategy import Parallel
+from diffusion_rl.redaction import remember_secrets
+from diffusion_rl.runs.folder import RunFolder, record_plugin_folders, training_plugin_folders
+from diffusion_rl.runs.inputs import check_inputs, check_unredacted, run_folders
+from diffusion_rl.runs.report.pages import summarize, write_report
+from diffusion_rl.runs.results import open_result
+from diffusion_rl.runs.resume import RemainingWork, remaining_work
+from diffusion_rl.training.build import check_commands
+from diffusion_rl.training.environment import explained_failures, launched
+from diffusion_rl.training.stage import StageRun
+
+log = redaction.logger(__name__)
+
+
+def train(
+    config: Config | dict[str, Any], *, resume: bool = False, overwrite: bool = False, allow_pipe: bool = False
+) -> Path:
+    """Run `config` and return its export folder.
+
+    In a dict, a reward may be a function or a callable object, alone or as the `type` of its entry.
+    `resume` continues the run in `output_dir` if there is one, `overwrite` replaces it, and `allow_pipe`
+    lets `pipe:` URLs run their commands. Bad input raises InputError, and a failed run RunError.
+    """
+    raw, rewards_in_memory = separate_rewards(config)
+    validated = raw if isinstance(raw, Config) else validate(Config, raw, "config")
+    with plugins.holding(rewards_in_memory), plugins.searching(training_plugin_folders(validated)):
+        return _train(validated, resume, overwrite, allow_pipe)
+
+
+def _train(config: Config, resume: bool, overwrite: bool, allow_pipe: bool) -> Path:
+    folder = RunFolder(config.output_dir)
+    with launched() as parallel, explained_failures():
+        processes = parallel.processes
+        check_may_start(config, parallel, allow_pipe)
+        with folder.locked() if processes.is_main else nullcontext():
+            run_stages(config, parallel, resume, overwrite, StageRun.run)
+            if processes.is_main:
+                _finish(config)
+            processes.wait()
+    return folder.export
+
+
+def check_may_start(config: Config, parallel: Parallel, allow_pipe: bool) -> None:
+    remember_secrets(_json_values(config))
+    check_unredacted(config)
+    for stage in config.resolved_stages():
+        check_process_count(stage, parallel.processes.count)
+        check_commands(stage, allow_pipe)
+    check_inputs(config)
+
+
+def _json_values(config: Config) -> dict[str, Any]:
+    """A dict from Python may hold anything in free-form keys, such as a reward's `options`."""
+    try:
+        return config.model_dump(mode="json")
+    except PydanticSerializationError as error:
+        raise InputError(
+            f"config: it is saved with the run, so all but the rewards themselves must be JSON values ({error})"
+        ) from None
+
+
+def run_stages(
+    config: Config, parallel: Parallel, resume: bool, overwrite: bool, run_stage: Callable[[StageRun, RunFolder], None]
+) -> None:
+    """Build each stage that has work left, and give it to `run_stage` with the whole run's folder."""
+    parallel.processes.wait()
+    work = remaining_work(config, resume, overwrite)
+    parallel.processes.wait()  # all have read the folder before one writes in it
+    if len(work.stages) > 1:
+        _check_all_stages(work, parallel)
+    handed_on = work.handed_on
+    checkpoint = work.checkpoint
+    for stage in work.stages:
+        run = StageRun(stage, handed_on, checkpoint, parallel)
+        if parallel.processes.is_main and stage is work.stages[0]:
+            _open_folder(config, overwrite)
+        run_stage(run, RunFolder(config.output_dir))
+        if stage is not work.stages[-1]:
+            del run
+            _free_networks()
+            handed_on = open_result(Path(stage.output_dir)).delta
+            checkpoint = None
+
+
+def _check_all_stages(work: RemainingWork, parallel: Parallel) -> None:
+    """Build every stage without training, so that a mistake in the last is found before the first starts."""
+    log.info("checking all stages")
+    handed_on = work.handed_on
+    checkpoint = work.checkpoint
+    for stage in work.stages:
+        try:
+            with _quiet():
+                handed_on = _constant(StageRun(stage, handed_on, checkpoint, parallel).prepared.start)
+        except InputError as error:
+            raise InputError(f"stage {stage.name}: {error}") from error
+        checkpoint = None
+        _free_networks()
+
+
+def _constant(delta: Weights) -> DeltaSource:
+    return lambda _model: delta
+
+
+def _free_networks() -> None:
+    """Networks hold reference cycles, so without this two stages' models could be on the device at once."""
+    gc.collect()
+    if torch.cuda.is_initialized():  # so that a trial's peak is that of one stage
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    logger = logging.getLogger("diffusion_rl")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def _open_folder(config: Config, overwrite: bool) -> None:
+    """Nothing is deleted or written until the new run is known to be able to start."""
+    plugin_folders = training_plugin_folders(config)  # some are noted in the run that may be cleared
+    if overwrite:
+        for folder in reversed(run_folders(config)):
+            folder.clear()
+    folder = RunFolder(config.output_dir)
+    folder.claim()
+    remove_leftovers(folder.path)
+    folder.write_config(as_json(config))
+    record_plugin_folders(folder, plugin_folders)
+
+
+def _finish(config: Config) -> None:
+    folder = RunFolder(config.output_dir)
+    stages = config.resolved_stages()
+    if config.stages:  # each stage's export holds all that came before it
+        last = RunFolder(stages[-1].output_dir)
+        with folder.ledger.writing(folder.export) as partial:
+            last.ledger.link_files(last.export, partial)
+        write_report(folder)
+    for stage in stages:
+        own = RunFolder(stage.output_dir)
+        prefix = f"{stage.name}: " if stage.name else ""
+        facts, alarms = summarize(own)
+        for line in (*facts, *alarms):
+            log.info("%s%s", prefix, line)
+        if own.comparison.exists():
+            log.info("%sBefore and after: %s", prefix, own.comparison)
+    log.info("Export: %s\nReport: %s", folder.export, folder.report)

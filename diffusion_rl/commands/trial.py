@@ -1,0 +1,135 @@
+"""`train --trial`: a few updates of each stage in a scratch folder, and what they say of the whole run."""
+
+import sys
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from statistics import fmean
+
+import torch
+
+from diffusion_rl import plugins
+from diffusion_rl.commands.train import check_may_start, run_stages
+from diffusion_rl.config.sections import ConsoleConfig
+from diffusion_rl.config.stage import Config
+from diffusion_rl.parallel.processes import Processes
+from diffusion_rl.runs.checkpoints import shared_scratch
+from diffusion_rl.runs.folder import RunFolder, training_plugin_folders
+from diffusion_rl.training.environment import explained_failures, launched
+from diffusion_rl.training.stage import StageRun
+from diffusion_rl.training.timetable import Event
+
+_LEAST_TIMED_UPDATES = 2
+_LOOKS: tuple[Event, ...] = ("preview", "evaluate", "watch")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What one stage's trial measured."""
+
+    name: str
+    device: str
+    precision: str
+    peak_bytes: int
+    """Of the process that needed the most."""
+    seconds_an_update: float
+    updates: int
+    """Those that the whole run has left."""
+    seconds_a_look: float
+    looks: int
+    first_clip_fraction: float | None
+    has_updated: bool
+    """In fp16, updates are skipped until the loss scale has been found."""
+
+    def __str__(self) -> str:
+        training = self.updates * self.seconds_an_update
+        looking = self.looks * self.seconds_a_look
+        rows = {
+            "peak memory": f"{self.peak_bytes / 2**30:.1f} GiB on the {self.device}, in {self.precision}",
+            "an update": f"{self.seconds_an_update:.3g} s, with its share of rollouts and rewards",
+            "the whole run": f"{_duration(training)} for {self.updates} updates",
+            "previews": f"up to {_duration(looking)} more, for {self.looks} rounds of previews and evaluation",
+        }
+        if self.first_clip_fraction is not None:
+            rows["clipped"] = f"{self.first_clip_fraction:.0%} of the first update's terms"
+        if not self.has_updated:
+            rows["note"] = "every update was skipped, so the peak leaves out the optimiser's state"
+        lines = [f"{name + ':':<15}{value}" for name, value in rows.items()]
+        return "\n".join([f"stage {self.name}", *lines] if self.name else lines)
+
+
+def trial(config: Config, allow_pipe: bool = False) -> list[Trial]:
+    """Take every step of a run, up to its export, without touching `output_dir`. The first process has the results."""
+    trials: list[Trial] = []
+
+    def try_stage(run: StageRun, whole_run: RunFolder) -> None:
+        if measured := _measure(run, whole_run):
+            trials.append(measured)
+
+    with plugins.searching(training_plugin_folders(config)), launched() as parallel, explained_failures():
+        check_may_start(config, parallel, allow_pipe)
+        with shared_scratch(Path(config.output_dir).resolve(), parallel.processes) as folder:
+            console = {"tracker": ConsoleConfig()}
+            stages = [stage.model_copy(update=console) for stage in config.stages]
+            moved = config.model_copy(update={"output_dir": str(folder), "stages": stages, **console})
+            run_stages(moved, parallel, resume=False, overwrite=False, run_stage=try_stage)
+    return trials
+
+
+def _measure(run: StageRun, whole_run: RunFolder) -> Trial | None:
+    timetable, model = run.timetable, run.prepared.model
+    first = run.checkpoint.step if run.checkpoint else 0
+    looks = 1 + sum(_is_looked_at(run, step) for step in range(first + 1, timetable.total + 1))
+    # Only the first update of a rollout pays for it, so whole rollouts are timed.
+    period = round(run.prepared.trainer.updates_per_epoch()) if run.config.trainer_settings.rolls_out else 1
+    warm_up = period if period == 1 or run.config.train.compile else 0
+    timetable.stop_at(min(timetable.total, first + warm_up + max(period, _LEAST_TIMED_UPDATES)))
+    timetable.intervals.clear()  # which leaves a look at the start and one at the end
+
+    started = time.perf_counter()
+    run.run(whole_run)
+    elapsed = time.perf_counter() - started
+    peak = _peak_bytes(model.device, run.processes)
+    rows = [row for row in run.folder.read_metrics() if "loss" in row and row["step"] > first]
+    if not (run.processes.is_main and rows):
+        return None
+
+    before = run.checkpoint.index["state"]["progress"]["seconds"] if run.checkpoint else 0.0
+    seconds = torch.tensor([before, *(row["seconds"] for row in rows)]).diff().tolist()
+    steady = seconds[warm_up:] or seconds
+    return Trial(
+        name=run.config.name,
+        device=model.device.type,
+        precision=str(model.dtype).removeprefix("torch."),
+        peak_bytes=peak,
+        seconds_an_update=fmean(steady),
+        updates=timetable.total - first,
+        seconds_a_look=(elapsed - sum(seconds)) / 2,
+        looks=looks,
+        first_clip_fraction=rows[0].get("clip_fraction"),
+        has_updated=run.state.optimizer.updates_applied > 0,
+    )
+
+
+def _is_looked_at(run: StageRun, step: int) -> bool:
+    return any(run.timetable.is_due_or_an_end(event, step) for event in _LOOKS)
+
+
+def _peak_bytes(device: torch.device, processes: Processes) -> int:
+    """On a GPU, it is what torch's allocator took since the last stage. The driver needs some hundred MiB more."""
+    if device.type == "cuda":
+        own = torch.cuda.max_memory_reserved(device)
+    elif sys.platform == "win32":
+        import psutil
+
+        own = psutil.Process().memory_info().peak_wset
+    else:
+        import resource
+
+        own = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return max(processes.gather_objects(own))
+
+
+def _duration(seconds: float) -> timedelta:
+    return timedelta(seconds=round(seconds))

@@ -1,0 +1,1 @@
+"""Data sets whose examples can all be listed: folders, pairs and drawn shapes."""

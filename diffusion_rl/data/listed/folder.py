@@ -1,0 +1,240 @@
+"""From a folder to its examples. Each picture is decoded once, which gives its size and finds the broken ones."""
+
+import hashlib
+import os
+import posixpath
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+from diffusion_rl import limits, redaction
+from diffusion_rl.config.data import FolderConfig
+from diffusion_rl.data.examples import BrokenSamples, Captioner, Example, Lines, caption_columns, caption_lines
+from diffusion_rl.data.images import EXTENSIONS, Geometry, decode_image, is_hidden
+from diffusion_rl.data.listed import layouts
+from diffusion_rl.data.tables import COLUMNAR, Cell, ColumnarFile, find_column, forget_cells, local_copy, training_files
+from diffusion_rl.errors import InputError
+from diffusion_rl.functional.batching import chunks
+from diffusion_rl.io.files import hash_texts, sha256
+from diffusion_rl.io.text import read_text
+
+log = redaction.logger(__name__)
+
+
+_CAPTION_FILE_BYTES = 8 * limits.TEXT_CHARACTERS
+
+_MAX_THREADS = 16
+_PICTURES_A_JOB = 64
+
+
+def list_files(folder: Path) -> dict[str, Path]:
+    """Return every visible file under `folder` by its relative name, sorted alike on every file system."""
+    files = {}
+    visited = set()  # symbolic links can form a cycle
+    for parent, subfolders, names in os.walk(folder, followlinks=True):
+        visited.add(Path(parent).resolve())
+        visible = [name for name in subfolders if not is_hidden(name)]
+        subfolders[:] = sorted(name for name in visible if Path(parent, name).resolve() not in visited)
+        for name in names:
+            if not is_hidden(name):
+                path = Path(parent, name)
+                files[layouts.comparable(path.relative_to(folder).as_posix())] = path
+    return dict(sorted(files.items()))
+
+
+def images_among(files: dict[str, Path]) -> dict[str, Path]:
+    """The images, without the overview grids that `diffusion-rl sample` writes beside its own."""
+    grids = {name.replace("-000.png", "-grid.png") for name in files if re.search(r"(^|/)\d{4,}-000\.png$", name)}
+    return {name: path for name, path in files.items() if path.suffix[1:].lower() in EXTENSIONS and name not in grids}
+
+
+class Folder:
+    """The files of a folder that holds images, by their relative names."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_dir():
+            raise InputError(f"{path} is not a folder")
+        self.files = list_files(path)
+        self.images = images_among(self.files)
+        if not self.images:
+            raise InputError(f"{path} holds no images; looked in its subfolders too, for .{', .'.join(EXTENSIONS)}")
+        self._spellings = {name.lower(): name for name in self.files}
+
+    def find(self, name: str) -> str | None:
+        """Return the name of the file that is called `name`, in any case of letters."""
+        return name if name in self.files else self._spellings.get(name.lower())
+
+    def sidecar_caption(self, image: str, extensions: Sequence[str]) -> Lines | None:
+        """Read the caption in the file beside an image, if there is one."""
+        stem, _ = posixpath.splitext(image)
+        # The last form comes from typing ".txt" where Windows hides extensions.
+        candidates = [f"{stem}.{extension}" for extension in extensions] + [f"{image}.txt", f"{stem}.txt.txt"]
+        for name in filter(None, map(self.find, candidates)):
+            path = self.files[name]
+            return caption_lines(read_text(path, _CAPTION_FILE_BYTES), str(path))
+        return None
+
+
+@dataclass(frozen=True)
+class _Listed:
+    """A picture that has not been opened yet, and how to get its caption."""
+
+    example: Example
+    caption: Callable[[], Lines | None]
+
+
+def scan_folder(config: FolderConfig, read_captions: bool) -> list[Example]:
+    """Return the usable examples."""
+    broken = BrokenSamples(config.path, config.max_broken)
+    listed = _list_pictures(config, read_captions and config.caption is None, broken)
+    captioner = Captioner(config.caption_lines)
+
+    def examine(job: Sequence[_Listed]) -> list[Example]:
+        return [_examined(picture, captioner) for picture in job]
+
+    with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
+        examined = list(chain.from_iterable(pool.map(examine, chunks(listed, _PICTURES_A_JOB))))
+
+    usable = [example for example in examined if not example.error]
+    if not usable:
+        first_error = examined[0].error
+        raise InputError(f"{config.path}: none of its {len(examined)} images is usable; the first was {first_error}")
+    for example in examined:
+        if example.error:
+            broken.add(example.error, len(examined))
+    _log_counts(config.path, usable, broken.count, read_captions)
+    return usable
+
+
+def _examined(picture: _Listed, captioner: Captioner) -> Example:
+    example = picture.example
+    try:
+        content = example.content() if callable(example.content) else example.content
+        image = decode_image(content, example.name)
+        digest = sha256(content) if isinstance(content, Path) else hashlib.sha256(content).hexdigest()
+        if isinstance(example.mask_content, Path):
+            decode_image(example.mask_content, str(example.mask_content))
+            digest = hash_texts([digest, sha256(example.mask_content)])
+        examined = replace(example, digest=digest, geometry=Geometry(image.height, image.width))
+        return captioner(examined, picture.caption())
+    except InputError as error:
+        return Example(example.name, error=str(error))
+
+
+def _list_pictures(config: FolderConfig, read_captions: bool, broken: BrokenSamples) -> list[_Listed]:
+    path = local_copy(config.path)
+    tables = [path] if path.suffix.lower() in COLUMNAR else training_files(path, COLUMNAR)
+    tables = [table for table in tables if _has_pictures(table)]
+    loose = images_among(list_files(path)) if tables else {}
+    # A data set's page may have a few pictures beside its tables.
+    if not tables or (loose and not (path / "README.md").exists()):
+        return _picture_files(Folder(path), config, read_captions, broken)
+    if config.masks:
+        raise InputError(f"data.masks has no effect, because {config.path} holds its pictures in tables")
+    if loose:
+        log.info("%s: the pictures in its tables are read, and not the %d beside them", config.path, len(loose))
+    forget_cells()
+    return [picture for table in tables for picture in _table_pictures(table, config, read_captions)]
+
+
+def _has_pictures(table: Path) -> bool:
+    return bool(ColumnarFile(table).picture_columns)
+
+
+def _table_pictures(path: Path, config: FolderConfig, read_captions: bool) -> list[_Listed]:
+    file = ColumnarFile(path)
+    pictures = find_column(file.picture_columns, ["image", "img"]) or file.picture_columns[0]
+    captions = find_column(file.schema.names, caption_columns(config.caption_column)) if read_captions else None
+    if read_captions and config.caption_column and not captions:
+        raise InputError(f"{path}: has no column {config.caption_column}, but {', '.join(file.schema.names)}")
+    listed: list[_Listed] = []
+    for group, rows in enumerate(file.rows([captions] if captions else [])):
+        for row, cells in enumerate(rows):
+            name = f"{path}, row {len(listed) + 1}"
+            example = Example(name, Cell(path, group, row, pictures), config.caption, block=(path, group))
+            listed.append(_Listed(example, partial(caption_lines, cells[captions], name) if captions else _no_caption))
+    return listed
+
+
+def _no_caption() -> None:
+    return None
+
+
+def _picture_files(folder: Folder, config: FolderConfig, read_captions: bool, broken: BrokenSamples) -> list[_Listed]:
+    is_plain = config.layout == "plain"
+    names = list(folder.images) if is_plain else layouts.without_labels(folder.images)
+    if not names:
+        raise InputError(f"{config.path} holds masks, and no other images")
+    masks = _masks(folder, config, len(folder.images) - len(names))
+    concepts = {} if is_plain else layouts.concepts_by_folder(config.path, names)
+    if not is_plain:
+        layouts.warn_of_other_purposes(config.path, names)
+    in_tables = _listed_captions(folder, config, broken) if read_captions else {}
+
+    def caption(name: str) -> Lines | None:
+        if name in in_tables:
+            return in_tables[name]
+        own = folder.sidecar_caption(name, ["txt"] if is_plain else ["txt", "caption"])
+        concept = concepts.get(posixpath.dirname(name))
+        return caption_lines(concept.caption, name) if own is None and concept else own
+
+    listed = []
+    for name in names:
+        path = folder.images[name]
+        repeats = concepts[posixpath.dirname(name)].repeats if concepts else 1
+        example = Example(str(path), path, config.caption, repeats=repeats, mask_content=masks.get(name))
+        listed.append(_Listed(example, partial(caption, name) if read_captions else _no_caption))
+    return listed
+
+
+def _masks(folder: Folder, config: FolderConfig, labels: int) -> dict[str, Path]:
+    masks = layouts.masks_by_picture(folder.images) if labels else {}
+    if not config.masks:
+        if labels:
+            log.info("%s: %d masks are not trained on; data.masks weights the loss by them", config.path, labels)
+        return {}
+    if not masks:
+        raise InputError(f"data.masks has no effect, because {config.path} has no NAME-masklabel.png beside a picture")
+    log.info("%s: %d pictures have masks, which weight their loss", config.path, len(masks))
+    return {name: folder.images[mask] for name, mask in masks.items()}
+
+
+def _listed_captions(folder: Folder, config: FolderConfig, broken: BrokenSamples) -> dict[str, Lines]:
+    """Return the captions that the folder's metadata files give, by the image's name."""
+    tables = {name: path for name, path in folder.files.items() if path.name.lower() in layouts.NAMES}
+    if config.caption_column and not tables:
+        raise InputError(
+            f"data.caption_column has no effect, because {config.path} has no {' or '.join(layouts.NAMES)}"
+        )
+    folders_with_a_table = {path.parent for path in tables.values()}
+    if len(folders_with_a_table) < len(tables):
+        kinds = sorted({path.name for path in tables.values()})
+        raise InputError(f"{config.path} has both {' and '.join(kinds)}; keep one")
+
+    captions = {}
+    for table, path in tables.items():
+        rows = layouts.read_metadata(path, config.caption_column)
+        for written, caption in rows.items():
+            relative = posixpath.normpath(posixpath.join(posixpath.dirname(table), written))
+            name = folder.find(relative)
+            if name:
+                captions[name] = caption
+            else:
+                broken.add(f"{written}: listed in {path}, but there is no such file", len(rows))
+    return captions
+
+
+def _log_counts(path: str, examples: list[Example], skipped: int, read_captions: bool) -> None:
+    if not read_captions:
+        log.info("%s: %d images, %d skipped", path, len(examples), skipped)
+        return
+    uncaptioned = [example.name for example in examples if not example.caption]
+    captioned = len(examples) - len(uncaptioned)
+    log.info("%s: %d images, %d with captions, %d skipped", path, len(examples), captioned, skipped)
+    if captioned and uncaptioned:
+        names = ", ".join(uncaptioned[:5])
+        log.warning("%d images have no caption and train with an empty one: %s", len(uncaptioned), names)

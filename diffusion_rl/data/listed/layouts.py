@@ -1,0 +1,102 @@
+"""What a folder says of its pictures: Hugging Face's metadata table, OneTrainer's masks and kohya's counts."""
+
+import posixpath
+import re
+import unicodedata
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from diffusion_rl import redaction
+from diffusion_rl.data.examples import Lines, caption_columns, caption_lines
+from diffusion_rl.data.tables import Row, heading, object_rows
+from diffusion_rl.errors import InputError
+
+log = redaction.logger(__name__)
+
+
+NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+_FILE_COLUMN = "file_name"
+
+_LABEL = re.compile(r"(?P<stem>.+)-(?P<kind>mask|cond)label\.\w+", re.IGNORECASE)
+# Not a year, nor a number such as 01, which puts folders in order.
+_COUNTED_FOLDER = re.compile(r"(?P<repeats>[1-9]\d{0,2})_(?P<words>.*)")
+_OTHER_PURPOSES = {"test", "val", "valid", "validation", "reg", "regularization", "regularisation"}
+
+
+def comparable(name: str) -> str:
+    """Spell a relative path so that it compares alike on Windows, macOS and Linux."""
+    forward_slashes = name.strip().replace("\\", "/")
+    return posixpath.normpath(unicodedata.normalize("NFC", forward_slashes))
+
+
+def read_metadata(path: Path, column: str | None) -> dict[str, Lines]:
+    """Return the captions by file name, relative to the metadata file."""
+    columns = [heading(name) for name in caption_columns(column)]
+    captions: dict[str, Lines] = {}
+    for row in object_rows(path, [_FILE_COLUMN]):
+        name, caption = _name_and_caption(row, columns)
+        if name in captions and captions[name] != caption:
+            raise InputError(f"{row.where}: {name} is listed twice, with different captions")
+        captions[name] = caption
+    return captions
+
+
+def _name_and_caption(row: Row, columns: list[str]) -> tuple[str, Lines]:
+    cells = {heading(column): value for column, value in row.cells.items()}
+    name = cells.get(_FILE_COLUMN)
+    captions = [cells[column] for column in columns if column in cells]
+    if not isinstance(name, str) or len(captions) != 1:
+        raise InputError(
+            f"{row.where}: needs {_FILE_COLUMN} and one of {', '.join(columns)}, "
+            f"but has {', '.join(row.cells)}; data.caption_column names the captions' column"
+        )
+    if not name.strip():
+        raise InputError(f"{row.where}: {_FILE_COLUMN} is empty")
+    return comparable(name), caption_lines(captions[0], row.where)
+
+
+class Concept(NamedTuple):
+    """What a folder such as `5_zwx bag` says of its pictures."""
+
+    repeats: int
+    caption: str
+
+
+def without_labels(names: Collection[str]) -> list[str]:
+    """The pictures that are not OneTrainer's masks or conditioning images."""
+    return [name for name in names if not _LABEL.fullmatch(name)]
+
+
+def masks_by_picture(names: Collection[str]) -> dict[str, str]:
+    labels = filter(None, map(_LABEL.fullmatch, names))
+    masks = {label["stem"].lower(): label.string for label in labels if label["kind"].lower() == "mask"}
+    stems = {name: posixpath.splitext(name)[0].lower() for name in without_labels(names)}
+    return {name: masks[stem] for name, stem in stems.items() if stem in masks}
+
+
+def concepts_by_folder(source: str, names: Collection[str]) -> dict[str, Concept]:
+    """kohya's layout holds only where every picture is in a folder with a count."""
+    folders = sorted({posixpath.dirname(name) for name in names})
+    matches = {folder: _COUNTED_FOLDER.fullmatch(posixpath.basename(folder)) for folder in folders}
+    concepts = {folder: Concept(int(match["repeats"]), match["words"]) for folder, match in matches.items() if match}
+    if not concepts:
+        return {}
+    if len(concepts) < len(folders):
+        log.warning("%s: the count in %s is ignored, because not every picture's folder has one", source, min(concepts))
+        return {}
+    counts = ", ".join(f"{folder} {concept.repeats} times" for folder, concept in list(concepts.items())[:10])
+    log.info(
+        '%s: as in kohya\'s scripts, an epoch has the pictures of %s; data.layout "plain" ends that', source, counts
+    )
+    return concepts
+
+
+def warn_of_other_purposes(source: str, names: Collection[str]) -> None:
+    folders = {part for name in names for part in PurePosixPath(name).parts[:-1]}
+    if others := sorted(folder for folder in folders if folder.lower() in _OTHER_PURPOSES):
+        log.warning(
+            "%s: the pictures in %s are trained on like all others. To leave them out, name a subfolder in data.path; "
+            "class images go in trainer.prior.path",
+            *(source, " and ".join(others)),
+        )

@@ -1,1 +1,0 @@
-"""The one training loop, with its optimiser, checkpoints and run folder."""

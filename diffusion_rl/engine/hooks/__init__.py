@@ -1,1 +1,0 @@
-"""All that looks at the model between updates, and changes nothing in it."""

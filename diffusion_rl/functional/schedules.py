@@ -1,0 +1,278 @@
+"""Noise schedules, x_t = alpha x0 + sigma noise, and their sampler steps, for diffusion and for flows."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """N(mean, std^2), with `mean` [B, C, H, W] and a `std` that broadcasts to it."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __getitem__(self, rows: Sequence[int]) -> "Gaussian":
+        # Unlike indexing, index_select sums the gradients of a repeated row in a fixed order.
+        index = torch.tensor(rows).to(self.mean.device)
+        return Gaussian(self.mean.index_select(0, index), self.std.index_select(0, index))
+
+    @staticmethod
+    def joined(parts: Sequence["Gaussian"]) -> "Gaussian":
+        return Gaussian(torch.cat([part.mean for part in parts]), torch.cat([part.std for part in parts]))
+
+    def to(self, device: torch.device | str) -> "Gaussian":
+        return Gaussian(self.mean.to(device), self.std.to(device))
+
+    def sample(self, noise: Tensor) -> Tensor:
+        return self.mean + self.std * noise
+
+    def log_prob(self, x: Tensor) -> Tensor:
+        """[B]: -(x - mean)^2 / (2 std^2) - log(std sqrt(2 pi)), as a mean over dimensions (Black et al. 2023)."""
+        density = -0.5 * ((x - self.mean) / self.std) ** 2 - self.std.log() - 0.5 * math.log(2 * math.pi)
+        return density.flatten(1).mean(1)
+
+    def kl(self, other: "Gaussian") -> Tensor:
+        """[B]: KL(self || other) = ((m1 - m2)^2 / s2^2 + r - 1 - log r) / 2, r = (s1 / s2)^2, as a mean like above."""
+        ratio = (self.std / other.std) ** 2
+        divergence = 0.5 * (((self.mean - other.mean) / other.std) ** 2 + (ratio - 1 - ratio.log()))
+        return divergence.flatten(1).mean(1)
+
+
+def make_betas(name: str, steps: int, start: float, end: float) -> Tensor:
+    """[T] betas: linear and quadratic (Ho et al. 2020), cosine (Nichol and Dhariwal 2021), sigmoid, or 1 / (T - t)."""
+    ramp = torch.linspace(0, 1, steps, dtype=torch.float64)
+    match name:
+        case "linear":
+            return start + ramp * (end - start)
+        case "quadratic" | "scaled_linear":
+            return (start**0.5 + ramp * (end**0.5 - start**0.5)) ** 2
+        case "sigmoid":
+            return start + torch.sigmoid(12 * ramp - 6) * (end - start)
+        case "jsd":
+            return (1 / torch.arange(steps, 0, -1, dtype=torch.float64)).clamp(max=0.999)
+        case "cosine" | "squaredcos_cap_v2":
+            times = torch.linspace(0, 1, steps + 1, dtype=torch.float64)
+            alpha_bar = torch.cos((times + 0.008) / 1.008 * math.pi / 2) ** 2
+            return (1 - alpha_bar[1:] / alpha_bar[:-1]).clamp(max=0.999)
+    raise ValueError(f"unknown beta schedule {name}")
+
+
+def zero_terminal_snr(alpha_bar: Tensor) -> Tensor:
+    """Shift and scale sqrt(alpha_bar) [T] so that its first entry stays and its last is 0 (Lin et al. 2023)."""
+    alpha = alpha_bar.sqrt()
+    return ((alpha - alpha[-1]) * alpha[0] / (alpha[0] - alpha[-1])) ** 2
+
+
+class Schedule(ABC):
+    """Samples are [B, C, H, W]; `t` is [B], on their device, in the units that the network takes."""
+
+    prediction_type: str
+    learned_variance: bool = False
+    usual_min_snr_gamma: ClassVar[float | None]
+    usual_timestep_sampling: ClassVar[str]
+
+    @abstractmethod
+    def coefficients(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        """alpha and sigma, each [B, 1, 1, 1]."""
+
+    @abstractmethod
+    def training_timesteps(self) -> Tensor:
+        """[T] every noise level of training, least noisy first."""
+
+    @abstractmethod
+    def sampling_timesteps(self, steps: int) -> Tensor:
+        """[steps + 1] the levels that a sampler visits, noisiest first, and the one that it ends at."""
+
+    @abstractmethod
+    def transition(self, output: Tensor, x: Tensor, t: Tensor, t_next: Tensor, eta: float) -> Gaussian:
+        """The distribution of the sample at `t_next`, given the network's output for `x` at `t`."""
+
+    def adds_noise(self, t: Tensor, t_next: Tensor) -> bool:
+        """Whether a stochastic step from `t` [1] to `t_next` [1] has any variance."""
+        _, sigma = self.coefficients(t)
+        _, sigma_next = self.coefficients(t_next)
+        return bool(0 < sigma_next < sigma)
+
+    def step_length(self, t: Tensor, t_next: Tensor) -> Tensor:
+        """[B]: how far a deterministic step moves for each unit of the network's output; for a flow, |s - s'|."""
+        alpha, sigma = self.coefficients(t)
+        alpha_next, sigma_next = self.coefficients(t_next)
+        a, b = self._target_mix(alpha, sigma)
+        return ((alpha * sigma_next - sigma * alpha_next) / (alpha * b - sigma * a)).abs().flatten()
+
+    def snr(self, t: Tensor) -> Tensor:
+        """[B]: alpha^2 / sigma^2."""
+        alpha, sigma = self.coefficients(t)
+        return (alpha / sigma).flatten() ** 2
+
+    def add_noise(self, x0: Tensor, noise: Tensor, t: Tensor) -> Tensor:
+        alpha, sigma = self.coefficients(t)
+        return alpha * x0 + sigma * noise
+
+    def _target_mix(self, alpha: Tensor, sigma: Tensor) -> tuple[Tensor | float, Tensor | float]:
+        """(a, b) with target = a x0 + b noise; v is that of Salimans and Ho 2022."""
+        mixes: dict[str, tuple[Tensor | float, Tensor | float]] = {
+            "epsilon": (0.0, 1.0),
+            "sample": (1.0, 0.0),
+            "v_prediction": (-sigma, alpha),
+            "flow": (-1.0, 1.0),
+        }
+        return mixes[self.prediction_type]
+
+    def target(self, x0: Tensor, noise: Tensor, t: Tensor) -> Tensor:
+        """What the network should output."""
+        a, b = self._target_mix(*self.coefficients(t))
+        return a * x0 + b * noise
+
+    def split(self, prediction: Tensor, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+        """(x0, noise) that solve x = alpha x0 + sigma noise and prediction = a x0 + b noise."""
+        alpha, sigma = self.coefficients(t)
+        a, b = self._target_mix(alpha, sigma)
+        determinant = alpha * b - sigma * a
+        return (b * x - sigma * prediction) / determinant, (alpha * prediction - a * x) / determinant
+
+
+@dataclass
+class DiscreteSchedule(Schedule):
+    """Variance-preserving diffusion over a table `alpha_bar` [T]. Timestep -1 is the clean sample."""
+
+    usual_min_snr_gamma = 5.0
+    usual_timestep_sampling = "uniform"
+
+    alpha_bar: Tensor
+    prediction_type: str = "epsilon"
+    spacing: str = "leading"
+    steps_offset: int = 0
+    ends_clean: bool = True
+    clip: float | None = None
+    learned_variance: bool = False
+    dtype: torch.dtype = torch.float32
+
+    def __post_init__(self) -> None:
+        table = torch.cat([self.alpha_bar, self.alpha_bar.new_ones(1)])
+        self._tables = {torch.device("cpu"): torch.stack([table.sqrt(), (1 - table).sqrt()]).to(self.dtype)}
+
+    def coefficients(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        if t.device not in self._tables:
+            self._tables[t.device] = self._tables[torch.device("cpu")].to(t.device)
+        alpha, sigma = self._tables[t.device][:, t].view(2, -1, 1, 1, 1)
+        return alpha, sigma
+
+    def training_timesteps(self) -> Tensor:
+        return torch.arange(len(self.alpha_bar))
+
+    def sampling_timesteps(self, steps: int) -> Tensor:
+        """The spacings of Lin et al. 2023, table 2."""
+        total, index = len(self.alpha_bar), torch.arange(steps, dtype=torch.float64)
+        match self.spacing:
+            case "leading":
+                stride = total // steps
+                t = index.flip(0) * stride + min(self.steps_offset, total - 1 - (steps - 1) * stride)
+            case "trailing":
+                t = (total - index * (total / steps)).round() - 1
+            case _:
+                t = torch.linspace(total - 1, 0, steps, dtype=torch.float64).round()
+        return torch.cat([t.long(), torch.tensor([-1 if self.ends_clean else 0])])
+
+    def step_variances(self, t: Tensor, t_next: Tensor) -> tuple[Tensor, Tensor]:
+        """beta = 1 - a / a' and the posterior's beta (1 - a') / (1 - a); a and a' are alpha_bar at t and t_next."""
+        (alpha, sigma), (alpha_next, sigma_next) = self.coefficients(t), self.coefficients(t_next)
+        # In this form nothing cancels at the smallest timesteps, where alpha is nearly 1.
+        beta = (sigma**2 - (alpha / alpha_next * sigma_next) ** 2).clamp(min=0) * (t != t_next).view(-1, 1, 1, 1)
+        return beta, beta * (sigma_next / sigma) ** 2
+
+    def posterior_mean(self, x0: Tensor, x: Tensor, t: Tensor, t_next: Tensor, eta: float = 1.0) -> Tensor:
+        """alpha' x0 + sqrt(sigma'^2 - eta^2 posterior variance) noise, where noise = (x - alpha x0) / sigma."""
+        (alpha, sigma), (alpha_next, sigma_next) = self.coefficients(t), self.coefficients(t_next)
+        kept = (sigma_next**2 - eta**2 * self.step_variances(t, t_next)[1]).clamp(min=0).sqrt()
+        return alpha_next * x0 + kept * (x - alpha * x0) / sigma
+
+    def transition(self, output: Tensor, x: Tensor, t: Tensor, t_next: Tensor, eta: float) -> Gaussian:
+        """The DDIM step (Song et al. 2021, eq. 12 and 16), with a learned variance where the network has one."""
+        x0, _ = self.split(output[:, : x.shape[1]], x, t)
+        if self.clip is not None:
+            x0 = x0.clamp(-self.clip, self.clip)
+        beta, variance = self.step_variances(t, t_next)
+        std = variance.sqrt()
+        if self.learned_variance:
+            std = interpolate_std(output[:, x.shape[1] :], beta, variance) * (variance > 0)
+        return Gaussian(self.posterior_mean(x0, x, t, t_next, eta), eta * std)
+
+
+def interpolate_std(output: Tensor, upper: Tensor, lower: Tensor) -> Tensor:
+    """sqrt(exp(v log upper + (1 - v) log lower)), v = (output + 1) / 2 (Nichol and Dhariwal 2021, eq. 15)."""
+    v = (output + 1) / 2
+    return (0.5 * (v * upper.clamp(min=1e-20).log() + (1 - v) * lower.clamp(min=1e-20).log())).exp()
+
+
+def shifted(s: Tensor, shift: float) -> Tensor:
+    """shift s / (1 + (shift - 1) s), which moves levels towards high noise (Esser et al. 2024, eq. 23)."""
+    return shift * s / (1 + (shift - 1) * s)
+
+
+def even_grid(steps: int, shift: float, last: float | None = None) -> Tensor:
+    """[steps]: the levels 1, ..., 1 / steps, shifted, and then stretched to end at `last`."""
+    s = shifted(torch.linspace(1, 1 / steps, steps, dtype=torch.float64), shift)
+    if last and steps > 1:
+        return 1 - (1 - s) * (1 - last) / (1 - s[-1])
+    return s
+
+
+@dataclass
+class FlowSchedule(Schedule):
+    """x_t = (1 - s) x0 + s noise, with s = t / T (Liu et al. 2022; Esser et al. 2024)."""
+
+    prediction_type = "flow"
+    usual_min_snr_gamma = None
+    usual_timestep_sampling = "logit_normal"
+
+    train_timesteps: int = 1000
+    shift: float = 1.0
+    grid: Callable[[int], Tensor] | None = None
+    """The levels s of a sampler with so many steps, where they are not Stable Diffusion 3's."""
+
+    def coefficients(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        sigma = t.view(-1, 1, 1, 1) / self.train_timesteps
+        return 1 - sigma, sigma
+
+    def training_timesteps(self) -> Tensor:
+        levels = torch.arange(1, self.train_timesteps + 1).double() / self.train_timesteps
+        return (shifted(levels, self.shift) * self.train_timesteps).float()
+
+    def sampling_timesteps(self, steps: int) -> Tensor:
+        levels = self.grid(steps) if self.grid else self._twice_shifted_grid(steps)
+        return torch.cat([(levels * self.train_timesteps).float(), torch.zeros(1)])
+
+    def _twice_shifted_grid(self, steps: int) -> Tensor:
+        """As in diffusers, it ends at the least training level, which is then shifted a second time."""
+        least = float(self.training_timesteps()[0]) / self.train_timesteps
+        return shifted(torch.linspace(1, least, steps, dtype=torch.float64), self.shift)
+
+    def transition(self, output: Tensor, x: Tensor, t: Tensor, t_next: Tensor, eta: float) -> Gaussian:
+        """An Euler-Maruyama step of the SDE with the flow's marginals (Flow-GRPO, Liu et al. 2025).
+
+        With g^2 = eta^2 s / (1 - s) and h = s - s': mean = x - h (v + g^2 noise / (2 s)), std = g sqrt(h).
+        At s = 1, where g is infinite, 1 - s' stands for 1 - s. The step to s' = 0 adds no noise.
+        """
+        (alpha, sigma), (alpha_next, sigma_next) = self.coefficients(t), self.coefficients(t_next)
+        _, noise = self.split(output, x, t)
+        length = sigma - sigma_next
+        variance = eta**2 * length * sigma / torch.where(alpha > 0, alpha, alpha_next) * (sigma_next > 0)
+        return Gaussian(x - length * output - variance / (2 * sigma) * noise, variance.sqrt())
+
+
+class CoefficientPreservingFlow(FlowSchedule):
+    """The same flow with another stochastic step, whose noise adds up to exactly s' however long the step is."""
+
+    def transition(self, output: Tensor, x: Tensor, t: Tensor, t_next: Tensor, eta: float) -> Gaussian:
+        """mean = (1 - s') x0 + s' cos(eta pi / 2) noise, std = s' sin(eta pi / 2) (CPS, Wang and Yu 2025)."""
+        x0, noise = self.split(output, x, t)
+        alpha_next, sigma_next = self.coefficients(t_next)
+        angle = eta * math.pi / 2
+        return Gaussian(alpha_next * x0 + sigma_next * math.cos(angle) * noise, sigma_next * math.sin(angle))

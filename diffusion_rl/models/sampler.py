@@ -1,0 +1,180 @@
+"""Drawing samples: the one sampler step, the one guided prediction, and whole images from both."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
+
+import torch
+from torch import Generator, Tensor
+
+from diffusion_rl.config.sections import SampleConfig
+from diffusion_rl.errors import InputError
+from diffusion_rl.functional.batching import chunks
+from diffusion_rl.functional.randomness import normal, normal_like
+from diffusion_rl.functional.schedules import Gaussian, Schedule
+from diffusion_rl.models.inputs import Condition, Inputs, concatenate, select
+from diffusion_rl.models.model import DiffusionModel
+
+Positions = Sequence[int]
+"""Places on a sampler's way: 0 is pure noise, and `steps` is the finished sample. Step i starts at position i."""
+
+
+class Predictor(Protocol):
+    def __call__(self, x: Tensor, t: Tensor) -> Tensor:
+        """The network's output for `x` [B, C, H, W] at `t` [B]."""
+
+    def __getitem__(self, rows: Sequence[int]) -> Self:
+        """The predictor for those rows of the batch."""
+
+
+class Sampler:
+    """DDIM on a diffusion schedule, and Euler on a flow. Gradients pass through it unless they are switched off."""
+
+    def __init__(self, schedule: Schedule, settings: SampleConfig) -> None:
+        self.schedule = schedule
+        self.steps = settings.steps
+        self.eta = settings.eta
+        self.batch_size = settings.batch_size
+        self.timesteps = schedule.sampling_timesteps(settings.steps)
+
+    def times(self, positions: Positions, device: torch.device) -> Tensor:
+        return self.timesteps[list(positions)].to(device)
+
+    def step_lengths(self, at: Positions, device: torch.device) -> Tensor:
+        return self.schedule.step_length(self.times(at, device), self.times(_next(at), device))
+
+    def step(self, predict: Predictor, x: Tensor, at: Positions, to: Positions | None = None) -> Gaussian:
+        """The distribution of each row of `x` after its move from `at` to `to`, by default the next position."""
+        t = self.times(at, x.device)
+        t_next = self.times(to or _next(at), x.device)
+        return self.schedule.transition(predict(x, t), x, t, t_next, self.eta)
+
+    def step_in_batches(self, predict: Predictor, x: Tensor, at: Positions, to: Positions | None = None) -> Gaussian:
+        """As `step`, with at most `batch_size` rows in a call of the network."""
+        to = to or _next(at)
+        parts = [
+            self.step(predict[rows], x[list(rows)], [at[row] for row in rows], [to[row] for row in rows])
+            for rows in chunks(range(len(x)), self.batch_size)
+        ]
+        return Gaussian.joined(parts)
+
+    def split(self, predict: Predictor, x: Tensor, at: Positions) -> tuple[Tensor, Tensor]:
+        """The clean sample and the noise that the network expects behind each row of `x`, with no clipping."""
+        t = self.times(at, x.device)
+        prediction = predict(x, t)[:, : x.shape[1]]
+        return self.schedule.split(prediction, x, t)
+
+    def estimate(self, predict: Predictor, x: Tensor, at: Positions) -> Tensor:
+        x0, _ = self.split(predict, x, at)
+        return x0
+
+    def shortcut(self, first: int, most_steps: int | None) -> list[int]:
+        """The path from position `first` to the finished sample, in at most so many even strides."""
+        remaining = self.steps - first
+        strides = remaining if most_steps is None else min(remaining, most_steps)
+        return [first, *(first + round(remaining * stride / strides) for stride in range(1, strides + 1))]
+
+    def follow(
+        self, predict: Predictor, x: Tensor, paths: Sequence[Positions], generators: Sequence[Generator]
+    ) -> Tensor:
+        """Take each row of `x` from the first position of its path to the last, with noise from its own generator."""
+        for leg in range(max(map(len, paths)) - 1):
+            moving = [row for row, path in enumerate(paths) if leg + 1 < len(path)]
+            at = [paths[row][leg] for row in moving]
+            to = [paths[row][leg + 1] for row in moving]
+            step = self.step_in_batches(predict[moving], x[moving], at, to)
+            moved = step.sample(normal_like(step.mean, [generators[row] for row in moving]))
+            x = x.index_copy(0, torch.tensor(moving).to(x.device), moved)
+        return x
+
+
+def _next(positions: Positions) -> list[int]:
+    return [position + 1 for position in positions]
+
+
+def path(first: int, last: int) -> range:
+    """Every position from `first` to `last`."""
+    return range(first, last + 1)
+
+
+@dataclass(frozen=True)
+class GuidedModel:
+    """A model with a batch's conditions: a function of (x, t), whose rows can be selected like a tensor's."""
+
+    model: DiffusionModel
+    positive: Condition
+    negative: Condition | None
+    scale: float
+    rows: Tensor
+    """For each row of `x`, its row of the conditions. A group's samples share one."""
+
+    def __getitem__(self, rows: Sequence[int]) -> "GuidedModel":
+        return replace(self, rows=self.rows[list(rows)])
+
+    def __call__(self, x: Tensor, t: Tensor) -> Tensor:
+        """negative + scale (positive - negative) (Ho and Salimans 2022). A learned variance is not guided."""
+        if self.negative is None:
+            return self.model.forward(x, t, select(self.positive, self.rows))
+        both = concatenate([select(self.negative, self.rows), select(self.positive, self.rows)])
+        negative, positive = self.model.forward(torch.cat([x, x]), torch.cat([t, t]), both).chunk(2)
+        guided = self.model.denoiser.rescaled(negative + self.scale * (positive - negative), positive)
+        channels = x.shape[1]
+        return torch.cat([guided[:, :channels], positive[:, channels:]], dim=1)
+
+
+def guide(model: DiffusionModel, settings: SampleConfig, inputs: Inputs, cache: bool = False) -> GuidedModel:
+    """Encode `inputs`, and their unconditional twins if classifier-free guidance applies."""
+    guided = conditioned(model, settings, inputs, cache)
+    if not model.has_classifier_free_guidance or guided.scale == 1:
+        return guided
+    unconditional = inputs.dropped([True] * len(inputs), settings.negative_prompt)
+    return replace(guided, negative=model.condition(unconditional, cache=cache))
+
+
+def conditioned(model: DiffusionModel, settings: SampleConfig, inputs: Inputs, cache: bool = True) -> GuidedModel:
+    """The conditional prediction alone. A model with embedded guidance is still told the scale."""
+    scale = model.family.guidance.scale(settings)
+    positive = model.condition(inputs, cache=cache, guidance_scale=scale)
+    return GuidedModel(model, positive, None, scale, torch.arange(len(inputs)))
+
+
+def check_settings(model: DiffusionModel, settings: SampleConfig, steps_section: str = "sample") -> None:
+    """Refuse settings that this model cannot use."""
+    timesteps = len(model.schedule.training_timesteps())
+    if settings.steps > timesteps:
+        raise InputError(f"{steps_section}.steps = {settings.steps}: the schedule has only {timesteps} timesteps")
+    if settings.guidance_scale not in (None, 1) and not model.supports_guidance:
+        raise InputError("sample.guidance_scale has no effect, because the model is unconditional")
+    text_keys = settings.changed("negative_prompt", "preview_prompts")
+    if text_keys and not model.reads_text:
+        raise InputError(f"sample.{text_keys[0]} has no effect, because the model reads no text")
+    guidance = model.family.guidance.kind
+    if guidance == "distilled" and settings.guidance_scale not in (None, 1):
+        raise InputError("sample.guidance_scale has no effect, because this model is distilled; leave it out")
+    if guidance != "classifier-free" and settings.negative_prompt:
+        raise InputError(f"sample.negative_prompt has no effect, because this model's guidance is {guidance}")
+
+
+def initial_noise(model: DiffusionModel, inputs: Inputs, generators: Sequence[Generator]) -> Tensor:
+    return normal(generators, model.latent_shape_for(inputs.size)).to(model.device)
+
+
+@torch.no_grad()
+def generate(model: DiffusionModel, settings: SampleConfig, inputs: Inputs, generators: Sequence[Generator]) -> Tensor:
+    """Images [B, 3, H, W] in [0, 1] on the CPU. Each takes all its noise from its own generator."""
+    images = []
+    for rows in chunks(range(len(inputs)), settings.batch_size):
+        # A real picture's crop does not describe the image that is drawn from its caption.
+        batch = replace(model.with_embeddings(inputs[rows]), geometry=None)
+        images.append(_draw(model, settings, batch, [generators[row] for row in rows]).cpu())
+    return torch.cat(images)
+
+
+def _draw(model: DiffusionModel, settings: SampleConfig, inputs: Inputs, generators: Sequence[Generator]) -> Tensor:
+    if model.previous:
+        small = _draw(model.previous, settings, replace(inputs, size=model.previous.default_size), generators)
+        inputs = replace(inputs, images=small)
+    sampler = Sampler(model.schedule_for(inputs.size), settings)
+    paths = [path(0, sampler.steps)] * len(inputs)
+    x0 = sampler.follow(guide(model, settings, inputs), initial_noise(model, inputs, generators), paths, generators)
+    return model.decode(x0)

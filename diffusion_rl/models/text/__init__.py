@@ -1,1 +1,0 @@
-"""Text encoders, and the conditioners on them."""

@@ -1,1 +1,0 @@
-"""Wires configs to objects: the only layer that knows all the others."""

@@ -1,0 +1,1 @@
+"""The run folder: its ledger, checkpoints, exports and report, and how a run is resumed."""

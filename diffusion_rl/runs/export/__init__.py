@@ -1,0 +1,1 @@
+"""What users take away: weights in the stock libraries' formats, and a model card."""

@@ -1,0 +1,118 @@
+"""The export folder: what users take away, in the stock libraries' formats."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from diffusion_rl.config.base import shareable
+from diffusion_rl.config.parsing import read_json
+from diffusion_rl.config.stage import RunConfig, as_json
+from diffusion_rl.errors import InputError
+from diffusion_rl.models.loading import load_model
+from diffusion_rl.models.model import DiffusionModel
+from diffusion_rl.models.schedulers import stock_scheduler
+from diffusion_rl.models.source import INDEX
+from diffusion_rl.models.weights import files
+from diffusion_rl.models.weights.delta import Weights, apply_delta, is_lora, is_whole, with_alphas_folded_in
+from diffusion_rl.models.weights.files import read_lora
+from diffusion_rl.models.weights.lora import merge_lora
+from diffusion_rl.runs.export.public import kohya_metadata
+from diffusion_rl.runs.layout import EXPORT_MANIFEST
+
+MANIFEST = EXPORT_MANIFEST
+FORMAT_VERSION = 1
+
+
+def write_export(
+    folder: Path,
+    config: RunConfig,
+    model: DiffusionModel,
+    delta: Weights,
+    step: int,
+    raw: Weights | None = None,
+    scale: float = 1.0,
+) -> None:
+    """Write the weight delta into a new folder.
+
+    `raw` holds the trained weights as they were before averaging. `scale` is that at which both were blended.
+    """
+    has_lora = any(map(is_lora, delta))
+    merges_lora = has_lora and not model.family.loads_lora
+    whole = delta if merges_lora else {name: weight for name, weight in delta.items() if is_whole(name)}
+    folder.mkdir()
+    if whole:
+        _write_pipeline(config, whole, folder)
+    elif config.scheduler.model_dump(exclude_none=True) or config.model.is_single_file:
+        stock_scheduler(model.scheduler_config).save_pretrained(folder / "scheduler")
+    _write_adapters(model, delta, folder)
+    if raw and not all(map(is_whole, raw)):
+        (folder / "raw").mkdir()
+        _write_adapters(model, delta | raw, folder / "raw")
+    if has_lora and config.unet.lora and config.unet.lora.kohya_export:
+        metadata = kohya_metadata(config, model, delta, step)
+        files.write_kohya(delta, model.family.kohya_prefixes, metadata, folder / "kohya" / "lora.safetensors")
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "step": step,
+        "scale": scale,
+        "lora_is_merged": merges_lora,
+        "config": shareable(as_json(config)),
+    }
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
+
+
+def _write_pipeline(config: RunConfig, delta: Weights, folder: Path) -> None:
+    """The stock components with an index of them, which serves families with no stock pipeline too."""
+    # The model in training has adapters in it and rounded frozen weights, so a clean one is saved.
+    model = load_model(config)
+    apply_delta(model, delta)
+    for network in model.networks.values():
+        merge_lora(network)
+    if config.sample.size and "sample_size" in model.denoiser.network.config:  # where stock pipelines read it
+        _, height, width = model.latent_shape
+        if height == width or not model.codec.has_latents:  # the latent pipelines read one side
+            model.denoiser.network.register_to_config(sample_size=height if height == width else [height, width])
+
+    scheduler = stock_scheduler(model.scheduler_config)
+    components = model.networks | model.conditioner.tokenizers() | {"scheduler": scheduler}
+    index: dict[str, Any] = {"_class_name": model.family.pipeline}
+    for name, component in components.items():
+        component.save_pretrained(folder / name)
+        _remove_local_paths(folder / name)
+        library = type(component).__module__.partition(".")[0]
+        index[name] = [library, type(component).__name__]
+    (folder / INDEX).write_text(json.dumps(index | shareable(model.family.settings), indent=2))
+
+
+def _remove_local_paths(component: Path) -> None:
+    """The libraries note in a component's config where it was loaded from."""
+    for path in component.glob("*config.json"):
+        config = json.loads(path.read_text())
+        origins = {name: config[name] for name in ("_name_or_path", "name_or_path") if name in config}
+        path.write_text(json.dumps(config | shareable(origins), indent=2))
+
+
+def _write_adapters(model: DiffusionModel, delta: Weights, folder: Path) -> None:
+    files.write_lora(with_alphas_folded_in(delta) if model.family.exports_scaled_lora else delta, folder)
+    files.write_embeddings(delta, folder)
+
+
+def has_pipeline(export: Path) -> bool:
+    return (export / INDEX).exists()
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    manifest = read_json(folder / MANIFEST)
+    if manifest.get("format_version", 0) > FORMAT_VERSION:
+        raise InputError(f"{folder} has export format {manifest['format_version']}; upgrade diffusion_rl to read it")
+    return manifest
+
+
+def read_adapters(folder: Path, model: DiffusionModel) -> Weights:
+    """The LoRA and placeholders of an export that are not already part of its pipeline."""
+    delta: Weights = {}
+    if (folder / files.LORA_FILE).exists() and not read_manifest(folder)["lora_is_merged"]:
+        delta |= read_lora(folder / files.LORA_FILE, model)
+    for path in files.embedding_files(folder):
+        delta |= files.read_embedding(path)
+    return delta

@@ -1,0 +1,79 @@
+"""Checks that a run will not write over, or among, what it reads and what it did not write."""
+
+import glob
+from collections.abc import Iterator
+from pathlib import Path
+
+from diffusion_rl.config.base import locations
+from diffusion_rl.config.stage import Config, RunConfig
+from diffusion_rl.data.images import is_hidden
+from diffusion_rl.data.shards.dataset import expand
+from diffusion_rl.data.shards.transfer import is_local
+from diffusion_rl.errors import InputError
+from diffusion_rl.redaction import redacted_keys
+from diffusion_rl.runs import layout
+from diffusion_rl.runs.folder import RunFolder
+
+# Every picture under these is read.
+_PICTURE_FOLDERS = ("data.path", "trainer.prior.path")
+# These are made if they are missing.
+_WRITTEN_FOLDERS = ("data.cache_dir", "trainer.prior.path")
+
+
+def run_folders(config: Config) -> list[RunFolder]:
+    """The folders that a run writes in or clears: its own, its stages', and those of an earlier run's stages."""
+    own = RunFolder(config.output_dir)
+    stages = [RunFolder(stage.output_dir) for stage in config.resolved_stages() if stage.name]
+    return [own, *stages, *own.all_stages()]
+
+
+def check_unredacted(config: RunConfig) -> None:
+    """Refuse a saved config whose secrets have not been put back."""
+    needed = config.model_dump(mode="json", exclude={"tracker": True, "stages": {"__all__": {"tracker"}}})
+    if keys := redacted_keys(needed):
+        raise InputError(f"{keys[0]} held a secret, which was not saved; give it again with --set {keys[0]}=VALUE")
+
+
+def check_inputs(config: Config) -> None:
+    """Refuse an input that lies where the run writes, and files of others that it would write over."""
+    folders = run_folders(config)
+    for stage in config.resolved_stages():
+        for key, location in locations(stage):
+            if key not in ("output_dir", "load.path"):
+                _check_location(key, location, folders)
+            if key in _PICTURE_FOLDERS and stage.sample.previews and _reads_the_run(Path(location), config):
+                raise InputError(f"output_dir is inside {key}, so the run's previews would be trained on: {location}")
+    for folder in folders:
+        folder.check_no_foreign_files()
+
+
+def is_where_a_run_writes(path: Path, folders: list[RunFolder]) -> bool:
+    """Symbolic links count both where they are and where they lead."""
+    spellings = {path.resolve(), *(parent.parent.resolve() / parent.name for parent in (path, *path.parents))}
+    reserved = [(folder.path / name).resolve() for folder in folders for name in (*layout.FILES, *layout.FOLDERS)]
+    return any(spelling.is_relative_to(place) for spelling in spellings for place in reserved)
+
+
+def _reads_the_run(pictures: Path, config: Config) -> bool:
+    run = Path(config.output_dir).resolve()
+    return run.is_relative_to(pictures.resolve()) and not is_hidden(run.relative_to(pictures.resolve()).as_posix())
+
+
+def _check_location(key: str, location: str, folders: list[RunFolder]) -> None:
+    for path in _local_paths(key, location):
+        if is_where_a_run_writes(path, folders):
+            raise InputError(f"{key} is inside output_dir, where this run writes its own files: {path}")
+    path = Path(location)
+    if key in _WRITTEN_FOLDERS and any(part.is_file() for part in (path, *path.parents)):
+        raise InputError(f"{key}: {path} must be a folder, and a file is in its way")
+
+
+def _local_paths(key: str, location: str) -> Iterator[Path]:
+    location = location.removeprefix("file://").removeprefix("local-dir:")
+    if not is_local(location):
+        return
+    if key != "data.urls":
+        yield Path(location)
+        return
+    matches = [match for url in expand([location]) for match in glob.glob(url) or [url]]
+    yield from {Path(match).resolve().parent for match in matches}

@@ -1,0 +1,313 @@
+"""Where a run goes on from, and which settings may differ when it does."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from diffusion_rl import redaction
+from diffusion_rl.config.base import is_resumable
+from diffusion_rl.config.data import FolderConfig
+from diffusion_rl.config.loading import validate
+from diffusion_rl.config.stage import Config, RunConfig, Stage, as_json
+from diffusion_rl.errors import InputError
+from diffusion_rl.io.files import cache_folder
+from diffusion_rl.models.model import DiffusionModel
+from diffusion_rl.models.weights.delta import DeltaSource, Weights, describe_lora, lora_factors
+from diffusion_rl.models.weights.files import lora_files, read_lora
+from diffusion_rl.runs.checkpoints import INDEX, Checkpoint, Checkpoints
+from diffusion_rl.runs.export.files import MANIFEST, has_pipeline, read_manifest
+from diffusion_rl.runs.folder import RunFolder
+from diffusion_rl.runs.inputs import is_where_a_run_writes, run_folders
+from diffusion_rl.runs.results import latest_checkpoint, open_result
+from diffusion_rl.trainers.base import find_trainer
+
+log = redaction.logger(__name__)
+
+
+@dataclass(frozen=True)
+class RemainingWork:
+    stages: list[Stage]
+    checkpoint: Checkpoint | None
+    """From which the first of them goes on."""
+    handed_on: DeltaSource | None
+    """What it starts from if it has no checkpoint."""
+
+
+def remaining_work(config: Config, resume: bool, overwrite: bool) -> RemainingWork:
+    stages = config.resolved_stages()
+    earlier = _earlier_run(config, resume, overwrite)
+    if earlier is None:
+        return RemainingWork(stages, None, _loaded_delta(config))
+
+    checkpoints = [latest_checkpoint(earlier / stage.name) for stage in stages]
+    for stage, checkpoint in zip(stages, checkpoints, strict=True):
+        if checkpoint is None:
+            _check_nothing_was_exported(earlier / stage.name)
+    if not any(checkpoints):
+        _check_nothing_was_exported(earlier)
+    stages = [_resumed(stage, checkpoint) for stage, checkpoint in zip(stages, checkpoints, strict=True)]
+    first = _first_unfinished(stages, checkpoints)
+    if checkpoints[first] is None:
+        if (earlier / MANIFEST).exists():
+            raise InputError(f"load.path: {earlier} is an export, which cannot be resumed; leave out load.resume")
+        log.info("%s has no complete checkpoint yet, so it starts afresh", earlier / stages[first].name)
+    handed_on = open_result(earlier / stages[first - 1].name).delta if first > 0 else _loaded_delta(config)
+    return RemainingWork(stages[first:], checkpoints[first], handed_on)
+
+
+def _earlier_run(config: Config, resume: bool, overwrite: bool) -> Path | None:
+    """The folder to resume from, if any. Refuses to start on top of a run unless told to."""
+    own = Path(config.output_dir)
+    holds_a_run = any(folder.holds_a_run for folder in run_folders(config))
+    earlier = own if resume else None
+    if config.load and config.load.resume and not (resume and holds_a_run):
+        earlier = _load_path(config)
+        if not earlier.exists() and earlier.resolve() != own.resolve():
+            raise InputError(f"load.path: {earlier} does not exist")
+        if config.load.path and is_foreign_lora(earlier):
+            raise InputError(f"load.path: {earlier} is a LoRA, which cannot be resumed; leave out load.resume")
+    in_place = earlier is not None and _is_part_of_the_run(earlier, config)
+    if overwrite and in_place:
+        raise InputError("--overwrite would delete the run that is being resumed")
+    if holds_a_run and not (overwrite or in_place):
+        raise InputError(
+            f"output_dir: {own} already holds a run; continue it with --resume, replace it with --overwrite, "
+            "or choose another folder"
+        )
+    if earlier:
+        _check_same_stages(config, RunFolder(earlier))
+    return earlier
+
+
+def _is_part_of_the_run(path: Path, config: Config) -> bool:
+    folders = run_folders(config)
+    is_a_folder = any(path.resolve() == folder.path.resolve() for folder in folders)
+    return is_a_folder or is_where_a_run_writes(path, folders)
+
+
+def _check_same_stages(config: Config, earlier: RunFolder) -> None:
+    """Stages may be added or left out at the end, and no other way."""
+    if config.stages and earlier.path.resolve() != Path(config.output_dir).resolve():
+        raise InputError("load.path: a run with stages is resumed in its own output_dir")
+    if not earlier.config.exists():
+        return
+    before = [folder.path.name for folder in earlier.stages()]
+    now = [stage.name for stage in config.stages]
+    shared = min(len(before), len(now))
+    if bool(before) != bool(now) or before[:shared] != now[:shared]:
+        raise InputError(f"cannot resume {earlier.path} with changed stages: they were {before}, and are now {now}")
+
+
+def _check_nothing_was_exported(folder: Path) -> None:
+    export = RunFolder(folder).export
+    if (export / MANIFEST).exists():
+        raise InputError(
+            f"{folder} has an export but no checkpoint, so resuming would train from the start and replace "
+            f"{export}. Use --overwrite for that, or start a new run from the export"
+        )
+
+
+def _resumed(stage: Stage, checkpoint: Checkpoint | None) -> Stage:
+    if checkpoint is None:
+        return stage
+    stage, saved = keep_folder_layout(stage, checkpoint.config())
+    stage = keep_evaluation_sampler(stage, saved)
+    check_resumable(saved, stage, find_trainer(stage.trainer_settings).settings, str(checkpoint.path))
+    _check_best_is_within_the_limit(stage, checkpoint)
+    _check_budget_is_no_tighter(stage.drift_budget, saved.drift_budget)
+    return stage
+
+
+def _check_budget_is_no_tighter(budget: float | None, earlier: float | None) -> None:
+    """The best checkpoint and the EMA may already be further from the start than a tighter budget allows."""
+    if budget and (earlier is None or budget < earlier):
+        raise InputError(
+            f"trainer.drift_budget = {budget:g}: a resumed run may raise its budget, but not add or lower one. "
+            "Start a new run, or weaken this one's result with `diffusion-rl export --scale`"
+        )
+
+
+def _check_best_is_within_the_limit(stage: Stage, latest: Checkpoint) -> None:
+    """The best checkpoint was chosen under the old `max_drift`, and is exported unless a better one comes."""
+    limit = stage.evaluate.max_drift if stage.evaluate else None
+    checkpoints = Checkpoints(latest.path.parent)
+    if not limit or not latest.best_step or latest.best_step not in checkpoints.steps():
+        return
+    drift = Checkpoint.open(checkpoints.path(latest.best_step)).index["state"]["progress"]["drift"]
+    if drift is None or drift > limit:
+        measured = "was not measured" if drift is None else f"is {drift:.4g}"
+        raise InputError(
+            f"evaluate.max_drift = {limit:g}: the drift of the best checkpoint so far, that of step "
+            f"{latest.best_step}, {measured}; keep the earlier limit, or start a new run"
+        )
+
+
+def _first_unfinished(stages: list[Stage], checkpoints: list[Checkpoint | None]) -> int:
+    """The last stage is always opened again."""
+    for index, stage in enumerate(stages[:-1]):
+        if checkpoints[index] and _has_exported(stage):
+            log.info("stage %s is finished", stage.name)
+            continue
+        for later in stages[index + 1 :]:
+            if Checkpoints(RunFolder(later.output_dir).checkpoints).steps():
+                raise InputError(
+                    f"stage {stage.name} would train again, but stage {later.name} has started from its old "
+                    f"result; restore its length, or move {later.output_dir} away"
+                )
+        return index
+    return len(stages) - 1
+
+
+def _has_exported(stage: Stage) -> bool:
+    """Whether the stage has an export, made at its present length."""
+    export = RunFolder(stage.output_dir).export
+    if not (export / MANIFEST).exists():
+        return False
+    saved = validate(Config, read_manifest(export)["config"], str(export)).train
+    return saved.max_steps == stage.train.max_steps and saved.epochs == stage.train.epochs
+
+
+def _load_path(config: Config) -> Path:
+    assert config.load
+    if config.load.source == "wandb":
+        return _download_run(config.load.path or "", cache_folder() / "wandb")
+    return Path(config.load.path or config.output_dir)
+
+
+def is_foreign_lora(path: Path) -> bool:
+    is_ours = (path / MANIFEST).exists() or (path / INDEX).exists() or path.name == "checkpoints"
+    return not is_ours and not RunFolder(path).holds_a_run and bool(lora_files(path))
+
+
+def _loaded_delta(config: Config) -> DeltaSource | None:
+    """What `load` gives without `resume`. It is opened only if the run does start from it."""
+    if not config.load or config.load.resume:
+        return None
+
+    def delta(model: DiffusionModel) -> Weights:
+        path = _load_path(config)
+        if _is_part_of_the_run(path, config):
+            raise InputError(f"load.path is inside output_dir, where this run writes its own files: {path}")
+        if has_pipeline(path):
+            raise InputError(f"load.path: {path} is a whole model; name it in model.pretrained instead")
+        if is_foreign_lora(path):
+            return _foreign_lora(path, model)
+        result = open_result(path)
+        own = config.resolved_stages()[0]
+        if result.config.model.pretrained != own.model.pretrained or result.config.scheduler != own.scheduler:
+            log.warning("%s was trained with another model.pretrained or scheduler than this config has", path)
+        return result.delta(model)
+
+    return delta
+
+
+def _foreign_lora(path: Path, model: DiffusionModel) -> Weights:
+    lora = read_lora(path, model)
+    for network, layers in lora_factors(lora).items():
+        log.info("%s: a LoRA on the %s, with %s", path, network, describe_lora(layers))
+    return lora
+
+
+class Difference(NamedTuple):
+    path: tuple[str | int, ...]
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        key = ".".join(map(str, self.path))
+        return f"{key} was {json.dumps(self.old)[:80]}, and is now {json.dumps(self.new)[:80]}"
+
+
+def check_resumable(saved: RunConfig, current: RunConfig, trainer: BaseModel, source: str) -> None:
+    """Raise InputError naming each setting whose change would invalidate the saved state.
+
+    `trainer` is the current trainer's settings, which for a plug-in are an instance of its own model.
+    """
+    declared = current.model_copy(update={"trainer": trainer})
+    before = _comparable(saved, _recorded_eta(saved))
+    now = _comparable(current, current.evaluation_sample.eta)
+    refused = [
+        f"  {difference}" for difference in _differences(before, now) if not _may_change(declared, difference.path)
+    ]
+    if refused:
+        advice = "Restore these, or start a new run from its weights: `load.path` without `load.resume`."
+        raise InputError("\n".join([f"cannot resume {source} with changed settings:", *refused, advice]))
+
+
+def keep_evaluation_sampler(stage: Stage, saved: RunConfig) -> Stage:
+    """`stage`, evaluated with the `eta` that the saved run was, so that its scores stay comparable."""
+    if not (stage.evaluate and saved.evaluate) or stage.evaluate.sample.eta is not None:
+        return stage
+    eta = _recorded_eta(saved)
+    if eta == stage.evaluation_sample.eta:
+        return stage
+    sampler = stage.evaluate.sample.model_copy(update={"eta": eta})
+    return stage.model_copy(update={"evaluate": stage.evaluate.model_copy(update={"sample": sampler})})
+
+
+def keep_folder_layout(stage: Stage, saved: RunConfig) -> tuple[Stage, RunConfig]:
+    """Both configs with the layout that the saved run read its folder in, which was `plain` before the key existed."""
+    if not (isinstance(stage.data, FolderConfig) and isinstance(saved.data, FolderConfig)):
+        return stage, saved
+    saved_data = saved.data.with_defaults(layout="plain")
+    data = stage.data.with_defaults(layout=saved_data.layout)
+    return stage.model_copy(update={"data": data}), saved.model_copy(update={"data": saved_data})
+
+
+def _recorded_eta(saved: RunConfig) -> float:
+    """A run that was saved before `evaluate.sample` existed was evaluated with `sample.eta`."""
+    if saved.evaluate and "sample" not in saved.evaluate.model_fields_set:
+        return saved.sample.eta
+    return saved.evaluation_sample.eta
+
+
+def _comparable(config: RunConfig, evaluation_eta: float) -> dict[str, Any]:
+    """Every key, as it would be after saving and reading back."""
+    values = Config.model_validate(as_json(config)).model_dump(mode="json")
+    if config.evaluate:
+        values["evaluate"]["sample"]["eta"] = evaluation_eta
+    return values
+
+
+def _differences(old: Any, new: Any, path: tuple[str | int, ...] = ()) -> Iterator[Difference]:
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for index, (before, after) in enumerate(zip(old, new, strict=True)):
+            yield from _differences(before, after, (*path, index))
+    elif isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from _differences(old.get(name), new.get(name), (*path, name))
+    elif old != new:
+        yield Difference(path, old, new)
+
+
+def _may_change(config: RunConfig, path: tuple[str | int, ...]) -> bool:
+    """Whether the key at `path`, or a section that holds it, is declared resumable."""
+    if path == ("evaluate",):  # switched on or off
+        return True
+    node: Any = config
+    for step in path:
+        if isinstance(step, int):
+            node = node[step]
+        elif not isinstance(node, BaseModel) or step not in type(node).model_fields:
+            return False
+        elif is_resumable(type(node), step):
+            return True
+        else:
+            node = getattr(node, step)
+    return False
+
+
+def _download_run(path: str, folder: Path) -> Path:
+    """Fetch the latest checkpoint of ENTITY/PROJECT/RUN_ID, as a run folder under `folder`."""
+    import wandb  # slow to import
+
+    project, _, run_id = path.rpartition("/")
+    try:
+        artifact = wandb.Api().artifact(f"{project}/checkpoint-{run_id}:latest")
+        return Path(artifact.download(str(folder / artifact.digest)))
+    except Exception as error:
+        raise InputError(f"load.path: no checkpoint could be fetched from {path}: {error}") from None

@@ -1,1 +1,0 @@
-"""Drawing samples: guided predictions, sampler steps and whole images."""

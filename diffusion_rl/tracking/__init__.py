@@ -1,1 +1,0 @@
-"""Where progress is shown."""

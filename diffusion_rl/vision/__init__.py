@@ -1,1 +1,0 @@
-"""Pretrained vision models, which rewards, metrics and cascades use."""
