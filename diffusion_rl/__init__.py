@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from diffusion_rl.config import Config, load_config
 from diffusion_rl.errors import InputError, RunError
+from diffusion_rl.version import __version__
 
 if TYPE_CHECKING:
     from diffusion_rl.commands.train import train
@@ -20,6 +21,7 @@ __all__ = [
     "RunError",
     "Trainer",
     "Update",
+    "__version__",
     "load_config",
     "network_parameters",
     "reward",

@@ -5,6 +5,8 @@ import os
 import re
 from typing import Any
 
+from diffusion_rl.trees import KeyPath, dotted, key_names, leaves, map_leaves
+
 MARK = "<redacted>"
 
 _URL = re.compile(r"""\b[a-z][a-z0-9+.-]*://[^\s"']+""", re.IGNORECASE)
@@ -41,20 +43,21 @@ def redact_location(location: str) -> str:
     return " ".join([f"pipe:{MARK}", *_SHARD.findall(location.removeprefix("pipe:"))])
 
 
-def redact_config(node: Any, name: str = "") -> Any:
-    """A config's JSON, or its value under the key `name`, as it may be saved. What is removed is remembered."""
-    if isinstance(node, dict):
-        holds_secrets = _names_a_secret(name)
-        return {key: redact_config(value, name if holds_secrets else str(key)) for key, value in node.items()}
-    if isinstance(node, list):
-        return [redact_config(item, name) for item in node]
-    if not isinstance(node, str):
-        return node
-    if _is_secret(name, node):
-        remember(node.rpartition(" ")[2])  # without a scheme such as Bearer
+def redact_config(config: Any) -> Any:
+    """A config's JSON as it may be saved. What is removed is remembered."""
+    return map_leaves(_redact_value, config)
+
+
+def _redact_value(path: KeyPath, value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    names = key_names(path)
+    name = next(filter(_names_a_secret, names), names[-1])  # a section may be named as a secret too
+    if _is_secret(name, value):
+        remember(value.rpartition(" ")[2])  # without a scheme such as Bearer
         return MARK
     is_text = "prompt" in name or name == "caption"
-    return _redact_urls(node) if is_text else redact_location(node)
+    return _redact_urls(value) if is_text else redact_location(value)
 
 
 def remember_secrets(config: Any) -> None:
@@ -73,15 +76,16 @@ def _is_secret(name: str, value: str) -> bool:
     return bool(_PASSWORD_NAME.search(name)) or (_names_a_secret(name) and not is_a_word)
 
 
-def redacted_keys(node: Any, path: str = "") -> list[str]:
+def redacted_keys(config: Any) -> list[str]:
     """The keys of a saved config whose values were removed."""
-    if isinstance(node, str):
-        return [path] if MARK in node else []
-    if isinstance(node, list):
-        node = dict(enumerate(node))
-    if not isinstance(node, dict):
-        return []
-    return [key for name, value in node.items() for key in redacted_keys(value, f"{path}.{name}".lstrip("."))]
+    return [dotted(path) for path, value in leaves(config) if isinstance(value, str) and MARK in value]
+
+
+def without_addresses(text: str) -> str:
+    """`text` with nothing left of a URL but its scheme, and nothing of a `pipe:` command."""
+    if text.startswith("pipe:"):
+        return f"pipe:{MARK}"
+    return _URL.sub(lambda match: f"{match[0].partition(':')[0]}://{MARK}", text)
 
 
 def _redact_urls(text: str) -> str:

@@ -20,7 +20,7 @@ import torch
 from safetensors.numpy import load_file
 
 from diffusion_rl import Config, train
-from tests import tiny
+from tests.support import tiny
 
 STAGES = [
     {"name": "sft", "trainer": {"type": "sft"}},

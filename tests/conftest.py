@@ -11,8 +11,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests import tiny
-from tests.helpers import ROOT, train, write_pairs, write_pictures
+from tests.support import tiny
+from tests.support.helpers import ROOT, train, write_pairs, write_pictures
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -49,6 +49,7 @@ def isolated(request, tmp_path, monkeypatch, caplog):
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # a killed process loses nothing without it
     PartialState._reset_state()
 
 

@@ -11,7 +11,7 @@ import torch
 
 from diffusion_rl import plugins
 from diffusion_rl.commands.evaluate_sets import real_set
-from diffusion_rl.config.base import ELSEWHERE, locations
+from diffusion_rl.config.base import ELSEWHERE, EXPORT_MANIFEST, locations
 from diffusion_rl.config.loading import validate
 from diffusion_rl.config.parsing import apply_override
 from diffusion_rl.config.rewards import RewardConfig
@@ -19,15 +19,15 @@ from diffusion_rl.config.sections import EvaluateConfig
 from diffusion_rl.config.stage import Config, Stage
 from diffusion_rl.config.trainers import RewardedSettings
 from diffusion_rl.errors import InputError
-from diffusion_rl.evaluation.evaluator import Monitor
-from diffusion_rl.evaluation.scores import ImageSet, each_reward, total_reward
+from diffusion_rl.evaluation.evaluator import Evaluator
+from diffusion_rl.evaluation.scores import ImageSet, reward_scores
 from diffusion_rl.evaluation.sets import ImageSource, is_statistics
 from diffusion_rl.models.loading import load_model
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.delta import DeltaSource, apply_delta
 from diffusion_rl.parallel.strategy import Parallel
 from diffusion_rl.redaction import remember_secrets
-from diffusion_rl.runs.export.files import MANIFEST, has_pipeline, read_adapters
+from diffusion_rl.runs.export.files import has_pipeline, read_adapters
 from diffusion_rl.runs.folder import recorded_plugin_folders
 from diffusion_rl.runs.inputs import check_unredacted
 from diffusion_rl.runs.results import exported_config, recorded_config, result_checkpoint
@@ -56,14 +56,14 @@ class EvaluationRequest:
 
 class _Opened(NamedTuple):
     prepared: PreparedTrainer
-    monitor: Monitor
+    evaluator: Evaluator
     real: ImageSet | None
     """The pictures of `--real`, or else the held-out ones of a supervised run."""
 
 
 def evaluate_run(request: EvaluationRequest) -> dict[str, Any]:
     """The scores and how they were made."""
-    is_export = (request.path / MANIFEST).exists()
+    is_export = (request.path / EXPORT_MANIFEST).exists()
     with launched() as parallel, plugins.searching(recorded_plugin_folders(request.path)):
         return _evaluate_export(request, parallel) if is_export else _evaluate_checkpoint(request, parallel)
 
@@ -72,7 +72,7 @@ def _evaluate_checkpoint(request: EvaluationRequest, parallel: Parallel) -> dict
     checkpoint = result_checkpoint(request.path)
     config = validate(Config, _overridden(checkpoint.index["config"], request.overrides), str(checkpoint.path))
     opened = _open(config, lambda _model: checkpoint.start(), request, parallel)
-    opened.monitor.set_reference()
+    opened.evaluator.set_reference()
     trained = checkpoint.trained_weights().result
     with torch.no_grad():
         for name, parameter in opened.prepared.parameters.items():
@@ -88,8 +88,7 @@ def _evaluate_export(request: EvaluationRequest, parallel: Parallel) -> dict[str
     has_base = bool(base) and not (has_pipeline(export) and base.startswith(ELSEWHERE))
     opened = _open(exported_config(export, recorded), partial(read_adapters, export), request, parallel, has_base)
     if has_base:
-        base_model = _base_model(validate(Config, recorded, str(export / MANIFEST)), parallel)
-        opened.monitor.reference = opened.monitor.drawn_images(base_model)
+        opened.evaluator.set_reference(_base_model(validate(Config, recorded, str(export / EXPORT_MANIFEST)), parallel))
     return {**_scores(opened, request, start_name="the base model"), "export": str(export)}
 
 
@@ -115,8 +114,6 @@ def _open(
     (stage,) = config.resolved_stages()
     settings, scores_training_rewards = requested(stage, request.options)
     stage = stage.model_copy(update={"evaluate": settings, "watch": False})
-    if stage.drift_budget:  # nothing is trained, so its pictures need not be drawn
-        stage = stage.model_copy(update={"trainer": stage.trainer_settings.model_copy(update={"drift_budget": None})})
     trainer_in_use = stage.trainer_settings if scores_training_rewards else without_rewards(stage.trainer_settings)
     _check_is_complete(stage.model_copy(update={"trainer": trainer_in_use}))
     check_commands(stage, request.allow_pipe)
@@ -128,14 +125,14 @@ def _open(
         has_real_images = bool(request.real) or next(trainer.held_out(2)).images is not None
         stage = stage.model_copy(update={"evaluate": _without_a_start(settings, request, has_real_images)})
     rewards = trainer.rewards if scores_training_rewards else None
-    monitor = Monitor(stage, prepared.model, trainer.held_out, rewards, parallel.processes, against_start=True)
+    evaluator = Evaluator(stage, prepared.model, trainer.held_out, rewards, parallel.processes, against_start=True)
 
     real = None
     if request.real:
-        real = real_set(request.real, source, monitor.measurer, parallel.processes)
-    elif monitor.has_real_images and monitor.measurer.extractor:
-        real = monitor.real_images()
-    return _Opened(prepared, monitor, real)
+        real = real_set(request.real, source, evaluator.measurer, parallel.processes)
+    elif evaluator.has_real_images and evaluator.measurer.extractor:
+        real = evaluator.real_images()
+    return _Opened(prepared, evaluator, real)
 
 
 def _check_is_complete(stage: Stage) -> None:
@@ -175,17 +172,17 @@ def _without_a_start(settings: EvaluateConfig, request: EvaluationRequest, has_r
 
 
 def _scores(opened: _Opened, request: EvaluationRequest, start_name: str = "the starting model") -> dict[str, Any]:
-    """Draw from the trained model. The monitor's reference holds the start's images, if there is a start."""
-    monitor, real = opened.monitor, opened.real
-    measurer = monitor.measurer
-    start = monitor.reference
-    result = monitor.drawn_images()
+    """Draw from the trained model. The evaluator's reference holds the start's images, if there is a start."""
+    evaluator, real = opened.evaluator, opened.real
+    measurer = evaluator.measurer
+    start = evaluator.reference
+    result = evaluator.drawn_images()
 
-    scores = total_reward(result, start) | each_reward(result, start)
+    scores = reward_scores(result, start)
     scores |= {f"start/{name}": mean for name, mean in start.means("reward").items()}
     against, reference = "nothing", ImageSet()
     if start:
-        scores |= measurer.compare(start, result, same_seeds=True)
+        scores |= evaluator.drift_and_variety() | measurer.compare(start, result, same_seeds=True)
         against, reference = f"{start_name}, on the same seeds", start
     if real is not None:
         against_real = measurer.compare(real, result)
@@ -197,7 +194,7 @@ def _scores(opened: _Opened, request: EvaluationRequest, start_name: str = "the 
             against, reference = "real images", real
     elif not start:
         scores |= measurer.compare(result, result)  # only the Inception Score is left, which needs one set
-    return scores | monitor.method() | measurer.method(reference, result) | {"against": against}
+    return scores | evaluator.method() | measurer.method(reference, result) | {"against": against}
 
 
 def _distances(prefix: str, scores: dict[str, float]) -> dict[str, float]:

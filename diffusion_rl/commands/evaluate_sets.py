@@ -12,7 +12,7 @@ from diffusion_rl.config.sections import EvaluateConfig
 from diffusion_rl.data.examples import ExampleLoader
 from diffusion_rl.data.loading import to_inputs
 from diffusion_rl.errors import InputError
-from diffusion_rl.evaluation.scores import ImageSet, Measurer, each_reward
+from diffusion_rl.evaluation.scores import ImageSet, Measurer, reward_scores
 from diffusion_rl.evaluation.sets import ImageSource, is_statistics, read_statistics, write_statistics
 from diffusion_rl.io.files import cache_folder
 from diffusion_rl.io.hub import fingerprint
@@ -53,7 +53,7 @@ def evaluate_sets(
             fake_images = read_statistics(Path(fake), extractor)
         # With no real set, only the Inception Score is left to compute, which reads the second set alone.
         scores = measurer.compare(real_images if real else fake_images, fake_images)
-        scores |= each_reward(fake_images, start=ImageSet())
+        scores |= reward_scores(fake_images, start=ImageSet())
         if measurer.lpips and real_source and fake_source:
             scores["lpips"] = _lpips(real_source, fake_source, measurer, processes)
         return scores | measurer.method(real_images, fake_images)

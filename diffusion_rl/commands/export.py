@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Literal
 
 from diffusion_rl import redaction
+from diffusion_rl.config.base import EXPORT_MANIFEST
 from diffusion_rl.config.loading import overridden
-from diffusion_rl.config.stage import Config
+from diffusion_rl.config.public import remember_origin
+from diffusion_rl.config.stage import Config, as_json
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import generators_for
 from diffusion_rl.io.files import files_under, scratch
@@ -24,9 +26,10 @@ from diffusion_rl.parallel.strategy import Parallel
 from diffusion_rl.runs import layout
 from diffusion_rl.runs.checkpoints import Checkpoint, Checkpoints
 from diffusion_rl.runs.export.card import write_card
-from diffusion_rl.runs.export.files import MANIFEST, write_export
-from diffusion_rl.runs.folder import RunFolder, Sample, read_samples
+from diffusion_rl.runs.export.files import write_export
+from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.runs.inputs import is_where_a_run_writes
+from diffusion_rl.runs.previews import Sample, read_samples
 from diffusion_rl.runs.results import chosen_checkpoint
 from diffusion_rl.training.build import base_fingerprints, place_model
 from diffusion_rl.training.environment import explained_failures, launched
@@ -56,7 +59,7 @@ class ExportRequest:
 
 def export(request: ExportRequest) -> str:
     """Write the export, and return its folder, or its address if it was uploaded."""
-    if (request.run / MANIFEST).exists():
+    if (request.run / EXPORT_MANIFEST).exists():
         raise InputError(f"{request.run} is an export already; give the run's folder, which has the checkpoints")
     if request.repository is not None:
         check_repository_name(request.repository)
@@ -91,7 +94,7 @@ def _write(request: ExportRequest, checkpoint: Checkpoint, run: RunFolder, paral
     trained = checkpoint.trained_weights()
     base = named_weights(model)
     delta = start | blend(base, start, trained.result, request.scale)
-    raw = blend(base, start, trained.raw, request.scale) if trained.average else None
+    raw = blend(base, start, trained.raw, request.scale) if config.train.ema else None
     config = _with_lora_shape(config, start, delta)
 
     # A checkpoint that was set aside belongs to another history than the run's metrics and previews.
@@ -106,6 +109,7 @@ def _write(request: ExportRequest, checkpoint: Checkpoint, run: RunFolder, paral
     with scratch(request.output / "export") as partial:
         write_export(partial, config, model, delta, checkpoint.step, raw, request.scale)
         write_card(partial, config, model, delta, metrics, samples)
+        remember_origin(partial, as_json(config))
         _check_output(request.output, [])  # again, because writing may have taken minutes
         return _move_in(partial, request.output)
 
@@ -166,7 +170,7 @@ def _make_folder(output: Path) -> None:
 def _move_in(partial: Path, output: Path) -> list[str]:
     names = []
     for file in files_under(partial):
-        shutil.copymode(partial / MANIFEST, file)  # safetensors makes files that only their owner can read
+        shutil.copymode(partial / EXPORT_MANIFEST, file)  # safetensors makes files that only their owner can read
         names.append(file.relative_to(partial).as_posix())
     for entry in sorted(partial.iterdir(), key=layout.is_index):  # the manifest comes last, and marks it complete
         entry.rename(output / entry.name)

@@ -19,8 +19,9 @@ from diffusion_rl.models.weights.delta import DeltaSource, Weights
 from diffusion_rl.parallel.strategy import Parallel
 from diffusion_rl.redaction import remember_secrets
 from diffusion_rl.runs.folder import RunFolder, record_plugin_folders, training_plugin_folders
+from diffusion_rl.runs.history import History
 from diffusion_rl.runs.inputs import check_inputs, check_unredacted, run_folders
-from diffusion_rl.runs.report.pages import summarize, write_report
+from diffusion_rl.runs.report.pages import write_report
 from diffusion_rl.runs.results import open_result
 from diffusion_rl.runs.resume import RemainingWork, remaining_work
 from diffusion_rl.training.build import check_commands
@@ -78,9 +79,9 @@ def _json_values(config: Config) -> dict[str, Any]:
 
 
 def run_stages(
-    config: Config, parallel: Parallel, resume: bool, overwrite: bool, run_stage: Callable[[StageRun, RunFolder], None]
+    config: Config, parallel: Parallel, resume: bool, overwrite: bool, run_stage: Callable[[StageRun], None]
 ) -> None:
-    """Build each stage that has work left, and give it to `run_stage` with the whole run's folder."""
+    """Build each stage that has work left, and give it to `run_stage`."""
     parallel.processes.wait()
     work = remaining_work(config, resume, overwrite)
     parallel.processes.wait()  # all have read the folder before one writes in it
@@ -92,7 +93,7 @@ def run_stages(
         run = StageRun(stage, handed_on, checkpoint, parallel)
         if parallel.processes.is_main and stage is work.stages[0]:
             _open_folder(config, overwrite)
-        run_stage(run, RunFolder(config.output_dir))
+        run_stage(run)
         if stage is not work.stages[-1]:
             del run
             _free_networks()
@@ -162,7 +163,7 @@ def _finish(config: Config) -> None:
     for stage in stages:
         own = RunFolder(stage.output_dir)
         prefix = f"{stage.name}: " if stage.name else ""
-        facts, alarms = summarize(own)
+        facts, alarms = History(own).summary()
         for line in (*facts, *alarms):
             log.info("%s%s", prefix, line)
         if own.comparison.exists():

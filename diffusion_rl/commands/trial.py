@@ -1,5 +1,6 @@
 """`train --trial`: a few updates of each stage in a scratch folder, and what they say of the whole run."""
 
+import math
 import sys
 import time
 from dataclasses import dataclass
@@ -13,9 +14,10 @@ from diffusion_rl import plugins
 from diffusion_rl.commands.train import check_may_start, run_stages
 from diffusion_rl.config.sections import ConsoleConfig
 from diffusion_rl.config.stage import Config
+from diffusion_rl.config.trainers import RewardedSettings
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.runs.checkpoints import shared_scratch
-from diffusion_rl.runs.folder import RunFolder, training_plugin_folders
+from diffusion_rl.runs.folder import training_plugin_folders
 from diffusion_rl.training.environment import explained_failures, launched
 from diffusion_rl.training.stage import StageRun
 from diffusion_rl.training.timetable import Event
@@ -63,8 +65,8 @@ def trial(config: Config, allow_pipe: bool = False) -> list[Trial]:
     """Take every step of a run, up to its export, without touching `output_dir`. The first process has the results."""
     trials: list[Trial] = []
 
-    def try_stage(run: StageRun, whole_run: RunFolder) -> None:
-        if measured := _measure(run, whole_run):
+    def try_stage(run: StageRun) -> None:
+        if measured := _measure(run):
             trials.append(measured)
 
     with plugins.searching(training_plugin_folders(config)), launched() as parallel, explained_failures():
@@ -77,18 +79,23 @@ def trial(config: Config, allow_pipe: bool = False) -> list[Trial]:
     return trials
 
 
-def _measure(run: StageRun, whole_run: RunFolder) -> Trial | None:
+def _measure(run: StageRun) -> Trial | None:
     timetable, model = run.timetable, run.prepared.model
     first = run.checkpoint.step if run.checkpoint else 0
-    looks = 1 + sum(_is_looked_at(run, step) for step in range(first + 1, timetable.total + 1))
+    intervals = [every for event in _LOOKS if (every := timetable.intervals.get(event))]
+    looks = 2 + sum(math.ceil((timetable.total - first) / every) - 1 for every in intervals)
     # Only the first update of a rollout pays for it, so whole rollouts are timed.
     period = round(run.prepared.trainer.updates_per_epoch()) if run.config.trainer_settings.rolls_out else 1
     warm_up = period if period == 1 or run.config.train.compile else 0
+    settings = run.config.trainer_settings
+    if isinstance(settings, RewardedSettings) and settings.drift_budget:
+        # So are whole periods between the budget's checks, after the first, in which it checks more often.
+        period = warm_up = math.lcm(period, settings.drift_check_every)
     timetable.stop_at(min(timetable.total, first + warm_up + max(period, _LEAST_TIMED_UPDATES)))
     timetable.intervals.clear()  # which leaves a look at the start and one at the end
 
     started = time.perf_counter()
-    run.run(whole_run)
+    run.run()
     elapsed = time.perf_counter() - started
     peak = _peak_bytes(model.device, run.processes)
     rows = [row for row in run.folder.read_metrics() if "loss" in row and row["step"] > first]
@@ -110,10 +117,6 @@ def _measure(run: StageRun, whole_run: RunFolder) -> Trial | None:
         first_clip_fraction=rows[0].get("clip_fraction"),
         has_updated=run.state.optimizer.updates_applied > 0,
     )
-
-
-def _is_looked_at(run: StageRun, step: int) -> bool:
-    return any(run.timetable.is_due_or_an_end(event, step) for event in _LOOKS)
 
 
 def _peak_bytes(device: torch.device, processes: Processes) -> int:

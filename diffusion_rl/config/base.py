@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field, StringConstraints, model_validator
@@ -11,6 +10,7 @@ from diffusion_rl import limits
 from diffusion_rl.config.parsing import whole_numbers
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.text import clean_line
+from diffusion_rl.trees import key_names, leaves
 
 REQUIRED: Any = ...
 PLUGIN = "package.module:name"
@@ -28,6 +28,8 @@ Prompt = Annotated[
     str, StringConstraints(max_length=limits.TEXT_CHARACTERS), AfterValidator(lambda text: clean_line(text, "prompt"))
 ]
 Prompts = Annotated[list[Prompt], Field(min_length=1)]
+
+EXPORT_MANIFEST = "diffusion_rl.json"
 
 ELSEWHERE = "<local>/"
 """Stands for the folder of a path that an export may not reveal."""
@@ -107,34 +109,11 @@ class _LocationText(str):
 Location = Annotated[Name, AfterValidator(lambda text: _LocationText(os.path.expanduser(text)))]
 
 
-def locations(node: Any, path: str = "") -> Iterator[tuple[str, str]]:
+def locations(section: BaseModel | None, *prefix: str) -> Iterator[tuple[str, str]]:
     """The key and the value of each location in a config. A value may also be a hub id or a URL."""
-    if isinstance(node, _LocationText):
-        yield path, node
-    elif isinstance(node, BaseModel):
-        for name, value in node:
-            yield from locations(value, f"{path}.{name}".lstrip("."))
-    elif isinstance(node, list):
-        for item in node:
-            yield from locations(item, path)
-
-
-def shareable(node: Any) -> Any:
-    """JSON with no absolute path: each is relative to the working or the home folder, or else only its name."""
-    if isinstance(node, dict):
-        return {name: shareable(value) for name, value in node.items()}
-    if isinstance(node, list):
-        return [shareable(item) for item in node]
-    if not isinstance(node, str):
-        return node
-    path = Path(node.removeprefix("file://").removeprefix("local-dir:"))
-    # A prompt may start with a slash too, but not with a folder that exists.
-    if not (path.is_absolute() and path.name and os.path.isdir(Path(*path.parts[:2]))):
-        return node
-    for folder, prefix in ((Path.cwd(), ""), (Path.home(), "~/")):
-        if path.is_relative_to(folder) and folder != folder.parent:
-            return prefix + path.relative_to(folder).as_posix()
-    return ELSEWHERE + path.name
+    for path, value in leaves(section.model_dump() if section else {}, prefix):
+        if isinstance(value, _LocationText):
+            yield ".".join(key_names(path)), value
 
 
 def is_safetensors(location: str) -> bool:

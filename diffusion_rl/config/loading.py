@@ -4,14 +4,12 @@ import math
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from diffusion_rl.config.base import ELSEWHERE, locations
 from diffusion_rl.config.messages import explain, nearest
 from diffusion_rl.config.parsing import apply_override, read_json
 from diffusion_rl.config.stage import Config, Stage, every_stage_sets
@@ -150,16 +148,3 @@ def describe_plan(stage: Stage, processes: int) -> str:
     if stage.name:
         lines.insert(0, f"stage {stage.name}")
     return "\n".join(lines)
-
-
-def full_location(key: str, recorded: str, export: Path) -> str:
-    """The value of `key` that an export records as `recorded`. The run around the export has it in full."""
-    folder = export.resolve().parent
-    run = folder.parent if folder.name == "snapshots" else folder
-    ending = recorded.removeprefix(ELSEWHERE).removeprefix("~/")
-    with suppress(InputError):  # the export may lie outside any run
-        stages = reversed(load_config(run / "config.json").resolved_stages())
-        for own in [value for stage in stages for name, value in locations(stage) if name == key]:
-            if Path(own).is_absolute() and Path(own).as_posix().endswith(f"/{ending}"):
-                return str(own)
-    return os.path.expanduser(recorded)

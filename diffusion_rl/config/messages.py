@@ -84,7 +84,8 @@ def _problem(details: ErrorDetails, raw: Any, model: type[BaseModel], prefix: st
     key = ".".join(part for part in [prefix, *path] if part)
     if isinstance(value, dict) or kind == "missing":
         return _Problem(key, message, None)
-    shown = redact_config(value, key.rpartition(".")[2])
+    name = key.rpartition(".")[2]
+    shown = redact_config({name: value})[name]
     return _Problem(key, message, json.dumps(shown, ensure_ascii=False, default=repr)[:80])
 
 

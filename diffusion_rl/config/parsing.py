@@ -11,6 +11,7 @@ import rapidjson
 from diffusion_rl import limits
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.text import read_text
+from diffusion_rl.trees import leaves
 
 _WRONG_QUOTES = tuple("'\u201c\u201d\u2018\u2019")
 _TOO_DEEP = f"nested deeper than the limit of {limits.CONFIG_DEPTH}"
@@ -48,11 +49,11 @@ def parse_json(text: str, finite: bool = True) -> Any:
     decoder = _Decoder(parse_mode=rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS)
     try:
         value = decoder(text + "\n")  # the newline ends a comment on the last line
+        _check_limits(value, finite)
     except rapidjson.JSONDecodeError as error:
         raise JSONSyntaxError(_describe_syntax_error(error, text)) from None
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
-    _check_limits(value, finite)
     return value
 
 
@@ -77,15 +78,12 @@ def whole_numbers(value: Any) -> Any:
     return value
 
 
-def _check_limits(value: Any, finite: bool, depth: int = 1) -> None:
-    if finite and isinstance(value, float) and not math.isfinite(value):
-        raise ValueError(f"{json.dumps(value)} is not a finite number")
-    if isinstance(value, dict | list):
-        if depth > limits.CONFIG_DEPTH:
+def _check_limits(content: Any, finite: bool) -> None:
+    for path, value in leaves(content):
+        if len(path) > limits.CONFIG_DEPTH:
             raise ValueError(_TOO_DEEP)
-        children = value.values() if isinstance(value, dict) else value
-        for child in children:
-            _check_limits(child, finite, depth + 1)
+        if finite and isinstance(value, float) and not math.isfinite(value):
+            raise ValueError(f"{json.dumps(value)} is not a finite number")
 
 
 def _describe_syntax_error(error: Exception, text: str) -> str:

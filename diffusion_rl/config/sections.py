@@ -99,8 +99,10 @@ class EvaluateConfig(Section):
     kid_subset_size: Count = key(1000, "Images in each, at most.", ge=2)
     is_splits: Count = key(10, "Parts that the Inception Score averages over, at most.")
     lpips_net: Literal["alex", "vgg", "squeeze"] = key("alex", "LPIPS's backbone.")
-    max_drift: Positive | None = key(None, "With rewards: export the best checkpoint whose drift is within this.")
-    stop_on_drift: bool = key(True, "Stop the run once the drift passes `max_drift`.")
+    max_drift: Positive | None = key(
+        None, "With rewards: export the best checkpoint whose KID from the start is within this."
+    )
+    stop_on_drift: bool = key(True, "Stop the run once that KID passes `max_drift`.")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

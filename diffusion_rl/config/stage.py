@@ -19,6 +19,7 @@ from diffusion_rl.config.sections import (
 )
 from diffusion_rl.config.trainers import TrainerConfig, TrainerSettings
 from diffusion_rl.redaction import redact_config
+from diffusion_rl.trees import leaves
 
 _WHOLE_UNET_LR = 1e-5
 UNRANKED = (
@@ -70,17 +71,18 @@ class RunConfig(Sections):
         return settings.with_changes(self.evaluate.sample if self.evaluate else None)
 
     @property
-    def exports_best(self) -> bool:
-        return self.train.export_best or bool(self.evaluate and self.evaluate.max_drift)
+    def max_kid(self) -> float | None:
+        return self.evaluate.max_drift if self.evaluate else None
 
     @property
-    def ranks_by_watch(self) -> bool:
-        """Whether the watch chooses the best checkpoint. A run that exports the best of its evaluations does not."""
-        if not self.watch:
-            return False
-        if self.evaluate is None:
-            return True
-        return not self.evaluate.max_drift and (self.drift_budget is not None or not self.train.export_best)
+    def exports_best(self) -> bool:
+        return bool(self.train.export_best or self.max_kid)
+
+    @property
+    def exports_only_sound_steps(self) -> bool:
+        """Whether its pictures are looked at for collapse, and the user has not asked for the last step regardless."""
+        is_looked_at = self.trainer_settings.rolls_out and bool(self.watch or self.evaluate)
+        return is_looked_at and self.train.export_best is not False
 
     @property
     def drift_budget(self) -> float | None:
@@ -240,10 +242,8 @@ def _top_level(shared: dict[str, Any], stages: list[Stage]) -> dict[str, Any]:
     return sections
 
 
-def _names_a_plugin(node: Any) -> bool:
-    if isinstance(node, dict):
-        return ":" in str(node.get("type")) or _names_a_plugin(list(node.values()))
-    return isinstance(node, list) and any(map(_names_a_plugin, node))
+def _names_a_plugin(raw: dict[str, Any]) -> bool:
+    return any(path[-1] == "type" and ":" in str(value) for path, value in leaves(raw))
 
 
 def _changes_type(base: dict[str, Any], override: dict[str, Any]) -> bool:

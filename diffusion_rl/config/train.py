@@ -108,14 +108,20 @@ class TrainConfig(Section):
         "machine's (`hsdp`). Default: each process holds them whole.",
     )
     tf32: bool = key(True, "Allow TF32 matrix products on NVIDIA GPUs.")
-    save_every_steps: Count | None = key(None, "Updates between checkpoints. Default: 100.")
+    save_every_steps: Count | None = key(
+        None, "Updates between checkpoints. Default: 100, and the latest step is also saved by the clock."
+    )
     save_every_samples: Count | None = key(None, "Samples between checkpoints instead.")
     save_every_epochs: Count | None = key(None, "Epochs between checkpoints instead.")
     keep_checkpoints: Count | Literal["all"] = key(2, "How many of the latest checkpoints stay.")
     keep_best: bool = key(
         True, "Also keep the best: the lowest validation loss, or the highest held-out reward with no collapse."
     )
-    export_best: bool = key(False, "Export the best checkpoint instead of the last. Implied by `evaluate.max_drift`.")
+    export_best: bool | None = key(
+        None,
+        "`true` exports the best checkpoint, and `false` the last. Default: the last, but a run with rewards whose "
+        "last step has collapsed exports its best sound one. `evaluate.max_drift` implies `true`.",
+    )
     export_every_steps: Count | None = key(None, "Updates between extra exports into `snapshots/`.")
     export_every_epochs: Count | None = key(None, "Epochs between extra exports instead.")
     preview_every_steps: Count | None = key(None, "Updates between preview grids. Default: a fifth of the run.")

@@ -124,6 +124,11 @@ class RewardedSettings(TrainerSettings):
         """Whether one `anchor_weight` suits every reward, so that a drift budget starts from it."""
         return False
 
+    @property
+    def needs_start_in_updates(self) -> bool:
+        """Whether every update runs the starting model, whose weights must then stay on the device."""
+        return bool(self.drift_budget or self.anchor_weight)
+
     @model_validator(mode="after")
     def _one_way_to_anchor(self) -> Self:
         if not self.drift_budget:
@@ -256,6 +261,10 @@ class DDPOConfig(PolicySettings):
         if self.window and not self.group_size:
             raise ValueError("window needs group_size")
         return self
+
+    @property
+    def needs_start_in_updates(self) -> bool:
+        return super().needs_start_in_updates or self.kl_weight > 0
 
     def passes_per_sample(self, sampler: SampleConfig) -> float:
         if self.window is None:

@@ -1,26 +1,27 @@
-"""Evaluation of a model as it trains."""
+"""Evaluation of a model: its rewards, and its distance from real images or from the starting model's."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from diffusion_rl.config.stage import Stage
 from diffusion_rl.errors import InputError
-from diffusion_rl.evaluation.scores import ImageSet, Measurer, Table, total_reward
-from diffusion_rl.functional.batching import chunks
-from diffusion_rl.functional.randomness import generators_for
+from diffusion_rl.evaluation.probe import Probe, Table
+from diffusion_rl.evaluation.scores import ImageSet, Measurer, reward_scores
+from diffusion_rl.functional import pictures
 from diffusion_rl.io.images import to_uint8
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.model import DiffusionModel
-from diffusion_rl.models.sampler import generate
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.rewards.collection import Rewards
 
+# Drift and variety need several seeds of each input, so they have a small probe of their own.
+_DRIFT_INPUTS, _DRIFT_SEEDS = 8, 4
 
-class Monitor:
+
+class Evaluator:
     """Draws from fixed held-out seeds, and compares with the real images or else with the starting model's.
 
     `held_out` and `trained_rewards` are the trainer's.
@@ -36,41 +37,37 @@ class Monitor:
         against_start: bool = False,
     ) -> None:
         assert config.evaluate is not None
-        self.config = config
-        self.settings = config.evaluate
+        settings = config.evaluate
         self.model = model
-        self.held_out = held_out
-        self.trained_rewards = trained_rewards
-        self.processes = processes
-        if not (self.settings.metrics or self.settings.rewards or trained_rewards):
+        self.trained_rewards = trained_rewards or Rewards([], model.device)
+        if not (settings.metrics or settings.rewards or self.trained_rewards.names):
             raise InputError("evaluate has nothing to measure; give it metrics or rewards")
-        self.measurer = Measurer(self.settings, model.device, config.seed)
+        self.measurer = Measurer(settings, model.device, config.seed)
         self.measurer.check_pair_size(min(model.default_size))
 
-        first_two = list(held_out(2))
-        if sum(map(len, first_two)) < 2:
+        few = list(held_out(max(2, min(_DRIFT_INPUTS, settings.samples // _DRIFT_SEEDS))))
+        if sum(map(len, few)) < 2:
             raise InputError("evaluate needs at least two held-out images; give data.splits a larger share")
-        self.has_real_images = first_two[0].images is not None
+        self.has_real_images = few[0].images is not None
         self.against_start = against_start or not self.has_real_images
-        self.extra_rewards = Rewards(self.settings.rewards, model.device)
-        self.extra_rewards.try_out(model.default_size, first_two[0].prompts[0])
-        if not self.has_real_images:  # whose captions could be had only by reading them all
-            for inputs in held_out(self.settings.samples):
+        self.extra_rewards = Rewards(settings.rewards, model.device)
+        self.extra_rewards.try_out(model.default_size, few[0].prompts[0])
+        if not self.has_real_images:  # real images' captions could be had only by reading them all
+            for inputs in held_out(settings.samples):
                 self.extra_rewards.check_prompts(inputs.prompts)
+
+        sampler = config.evaluation_sample
+        self.probe = Probe(partial(held_out, settings.samples), sampler, (config.seed, "evaluate"), processes)
+        self.drift_probe = Probe.of(Inputs.joined(few), _DRIFT_SEEDS, sampler, (config.seed, "drift"), processes)
         self.reference = ImageSet()
-        self.latest = ImageSet()
 
-    def set_reference(self) -> None:
-        """Call while the model has its starting weights."""
-        self.reference = self.drawn_images() if self.against_start else self.real_images()
-
-    def _own_batches(self) -> Iterator[tuple[list[int], Inputs]]:
-        """This process's held-out inputs, each with its index among those of all processes."""
-        done = 0
-        for inputs in self.held_out(self.settings.samples):
-            for rows in chunks(self.processes.shard(range(len(inputs))), self.config.sample.batch_size):
-                yield [done + row for row in rows], inputs[rows]
-            done += len(inputs)
+    def set_reference(self, start: DiffusionModel | None = None) -> None:
+        """Measure what is compared with. Give the starting model, or call it before this one has trained."""
+        if self.against_start:
+            self.reference = self.drawn_images(start)
+            self.start_thumbnails = self.drift_probe.thumbnails(start or self.model)
+        else:
+            self.reference = self.real_images()
 
     def _measure(self, images: Tensor, indices: Sequence[int]) -> Table:
         table = self.measurer.measure(images)
@@ -81,45 +78,32 @@ class Monitor:
         return table | {"images": to_uint8(images)}
 
     def real_images(self) -> ImageSet:
-        parts = []
-        for indices, inputs in self._own_batches():
-            assert inputs.images is not None
-            parts.append((indices[0], self._measure(inputs.images, indices)))
-        return ImageSet.gather(parts, self.processes)
+        return ImageSet(self.probe.measure_real_images(self._measure))
 
     def drawn_images(self, model: DiffusionModel | None = None) -> ImageSet:
-        """The images of the model that is monitored, or of another."""
-        parts = []
-        own_indices: list[int] = []
-        all_rewards = [rewards for rewards in (self.trained_rewards, self.extra_rewards) if rewards and rewards.names]
-        with ExitStack() as stack:
-            scorings = [stack.enter_context(rewards.scoring(self.processes)) for rewards in all_rewards]
-            for indices, inputs in self._own_batches():
-                generators = generators_for(indices, self.config.seed, "evaluate")
-                images = generate(model or self.model, self.config.evaluation_sample, inputs, generators)
-                for scoring in scorings:
-                    scoring.submit(images, inputs.prompts)
-                parts.append((indices[0], self._measure(images, indices)))
-                own_indices += indices
-            all_scores = [scoring.gather() for scoring in scorings]
-
-        drawn = ImageSet.gather(parts, self.processes)
-        order = self.processes.gather(torch.tensor(own_indices, dtype=torch.long)).argsort()
+        """The images of the model that is evaluated, or of another."""
+        all_rewards = [self.trained_rewards, self.extra_rewards]
+        table, all_scores = self.probe.draw(model or self.model, self._measure, all_rewards)
         for rewards, scores in zip(all_rewards, all_scores, strict=True):
-            for name, column in zip(rewards.names, scores[order].T, strict=True):
-                drawn.table[f"reward/{name}"] = column
-            if rewards is self.trained_rewards:
-                drawn.table["reward"] = scores[order] @ rewards.weights
-        return drawn
+            table |= {f"reward/{name}": column for name, column in zip(rewards.names, scores.T, strict=True)}
+        if self.trained_rewards.names:
+            table["reward"] = all_scores[0] @ self.trained_rewards.weights
+        return ImageSet(table)
 
-    def __call__(self, step: int) -> dict[str, float]:
-        is_reference = step == 0 and self.against_start
-        self.latest = self.reference if is_reference else self.drawn_images()
-        scores = total_reward(self.latest, self.reference) | self.latest.means("reward/")
-        return scores | self.measurer.compare(self.reference, self.latest, same_seeds=self.against_start)
+    def drift_and_variety(self, is_start: bool = False) -> dict[str, float]:
+        start = self.start_thumbnails
+        now = start if is_start else self.drift_probe.thumbnails(self.model)
+        return {"drift": pictures.drift(now, start), "variety": pictures.variety(now, start)}
+
+    def scores(self, step: int) -> dict[str, float]:
+        is_start = step == 0 and self.against_start
+        images = self.reference if is_start else self.drawn_images()
+        scores = reward_scores(images, self.reference)
+        if self.against_start:
+            scores |= self.drift_and_variety(is_start)
+        return scores | self.measurer.compare(self.reference, images, same_seeds=self.against_start)
 
     def method(self) -> dict[str, Any]:
         against = "the starting model, on the same seeds" if self.against_start else "real images"
-        sample = self.config.evaluation_sample
-        sampler = f"{sample.steps} steps, eta {sample.eta:g}"
+        sampler = f"{self.probe.sampler.steps} steps, eta {self.probe.sampler.eta:g}"
         return {"against": against, "sampler": sampler, **self.measurer.method(self.reference, self.reference)}

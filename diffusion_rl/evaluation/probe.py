@@ -1,40 +1,100 @@
-"""The same prompts and seeds, drawn again and again to see how a model changes."""
+"""Fixed prompts and seeds, drawn again and again to see how a model changes.
 
-from collections.abc import Iterator
+The drift budget, the watch, evaluation and previews each have one.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from diffusion_rl.config.sections import SampleConfig
+from diffusion_rl.functional import pictures
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import generators_for
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.sampler import generate
 from diffusion_rl.parallel.processes import Processes
+from diffusion_rl.rewards.collection import Rewards
+
+Table = dict[str, Tensor]
+"""What is known of some images, such as their "features". Every value has one row for each image."""
+
+Measure = Callable[[Tensor, Sequence[int]], Table]
+"""Describes a batch of images [B, 3, H, W], given their indices in the probe."""
+
+
+class Drawing(NamedTuple):
+    table: Table
+    scores: list[Tensor]
+    """[N, rewards] for each list of rewards."""
 
 
 @dataclass(frozen=True)
-class FixedSeeds:
-    model: DiffusionModel
-    settings: SampleConfig
-    prompts: list[str]
-    seeds_each: int
+class Probe:
+    """Image number i always has the same input, and noise that is derived from `key` and i."""
+
+    batches: Callable[[], Iterable[Inputs]]
+    """Gives the inputs afresh, so that real pictures need not stay in memory."""
+    sampler: SampleConfig
     key: tuple[int | str, ...]
-    """What the seeds are derived from."""
     processes: Processes
+    seeds_each: int = 1
+    """How many images in a row share one input."""
 
-    def __len__(self) -> int:
-        return len(self.prompts) * self.seeds_each
+    @classmethod
+    def of(
+        cls, inputs: Inputs, seeds_each: int, sampler: SampleConfig, key: tuple[int | str, ...], processes: Processes
+    ) -> "Probe":
+        repeated = inputs[[row for row in range(len(inputs)) for _ in range(seeds_each)]]
+        return cls(lambda: [repeated], sampler, key, processes, seeds_each)
 
-    def own_batches(self) -> Iterator[tuple[Tensor, list[str]]]:
-        """This process's share of the images, with their prompts."""
-        for rows in chunks(self.processes.shard(range(len(self))), self.settings.batch_size):
-            prompts = [self.prompts[row // self.seeds_each] for row in rows]
-            yield generate(self.model, self.settings, Inputs(prompts), generators_for(rows, *self.key)), prompts
+    @torch.no_grad()
+    def draw(self, model: DiffusionModel, measure: Measure, rewards: Sequence[Rewards] = ()) -> Drawing:
+        """Draw, measure and score the images. Every process draws a share, and gets all the results in order."""
+        tables = []
+        with ExitStack() as stack:
+            scorings = [stack.enter_context(own.scoring(self.processes)) for own in rewards]
+            for indices, inputs in self._own_batches():
+                images = generate(model, self.sampler, inputs, generators_for(indices, *self.key))
+                for scoring in scorings:
+                    scoring.submit(images, inputs.prompts)
+                tables.append((indices, measure(images, indices)))
+            scores = [scoring.gather() for scoring in scorings]
+        return self._in_order(tables, scores)
 
-    def by_prompt(self, own_parts: list[Tensor]) -> Tensor:
-        """[prompts, seeds, ...], from what every process made of its batches."""
-        parts = [part for own in self.processes.gather_objects(own_parts) for part in own]
-        return torch.cat(parts).unflatten(0, (len(self.prompts), self.seeds_each))
+    def thumbnails(self, model: DiffusionModel) -> Tensor:
+        """[inputs, seeds, 3, H, W]. A pixel that is not a number counts as far from any picture."""
+        drawing = self.draw(model, lambda images, _: {"thumbnails": pictures.thumbnails(images)})
+        return self.by_input(drawing.table["thumbnails"]).nan_to_num(1e3)
+
+    def measure_real_images(self, measure: Measure) -> Table:
+        """Measure the pictures that came with the inputs."""
+        tables = []
+        for indices, inputs in self._own_batches():
+            assert inputs.images is not None
+            tables.append((indices, measure(inputs.images, indices)))
+        return self._in_order(tables, []).table
+
+    def by_input(self, column: Tensor) -> Tensor:
+        """[N, ...] as [inputs, seeds, ...]."""
+        return column.unflatten(0, (len(column) // self.seeds_each, self.seeds_each))
+
+    def _own_batches(self) -> Iterator[tuple[list[int], Inputs]]:
+        """This process's inputs, each with its index among those of all processes."""
+        done = 0
+        for inputs in self.batches():
+            for rows in chunks(self.processes.shard(range(len(inputs))), self.sampler.batch_size):
+                yield [done + row for row in rows], inputs[rows]
+            done += len(inputs)
+
+    def _in_order(self, own: list[tuple[list[int], Table]], scores: list[Tensor]) -> Drawing:
+        parts = [part for parts in self.processes.gather_objects(own) for part in parts]
+        order = torch.tensor([index for indices, _ in parts for index in indices]).argsort()
+        tables = [table for _, table in parts]
+        joined = {name: torch.cat([table[name] for table in tables])[order] for name in tables[0]}
+        return Drawing(joined, [rows[order] for rows in scores])

@@ -14,6 +14,7 @@ from torch import Tensor
 from diffusion_rl import redaction
 from diffusion_rl.config.sections import EvaluateConfig
 from diffusion_rl.errors import InputError
+from diffusion_rl.evaluation.probe import Table
 from diffusion_rl.functional import metrics
 from diffusion_rl.functional.randomness import generator
 from diffusion_rl.io.hub import loading
@@ -25,12 +26,6 @@ log = redaction.logger(__name__)
 
 
 INCEPTION = "inception"
-
-# What is known of each image of a batch or a set, such as its "features"; every value is batch-first.
-Table = dict[str, Tensor]
-
-TOTAL = "reward"
-"""The column of the trainer's weighted sum. Each single reward has the column `reward/NAME`."""
 
 
 class _InceptionInput:
@@ -137,23 +132,22 @@ class Measurer:
         return {"lpips": self.lpips(first.to(self.device), second.to(self.device), normalize=True).flatten().cpu()}
 
     def compare(self, real: ImageSet, fake: ImageSet, same_seeds: bool = False) -> dict[str, float]:
-        """With `same_seeds`, row i of both sets was drawn from one seed, and KID is also reported as the drift."""
+        """With `same_seeds`, row i of both sets was drawn from one seed, and KID leaves such pairs out."""
         wanted = self.settings.metrics
         scores = {}
         if self.extractor and any(len(part) < 2 and part.moments is None for part in (real, fake)):
             raise InputError(f"each set needs at least two images, and these have {len(real)} and {len(fake)}")
         if "fid" in wanted:
             scores["fid"] = self._fid(real, fake)
-        if "kid" in wanted or (same_seeds and self.extractor):
+        if "kid" in wanted or self.settings.max_drift:
             x = _column(real, "features", "kid")
             y = _column(fake, "features", "kid")
             size = min(self.settings.kid_subset_size, len(x), len(y))
-            source = generator(self.seed, "kid")
-            mean, std = metrics.kernel_distance(x, y, self.settings.kid_subsets, size, source, same_seeds)
-            if "kid" in wanted:
-                scores |= {"kid_mean": mean, "kid_std": std}
-            if same_seeds:
-                scores |= {"drift": mean, "diversity": metrics.diversity(y, x)}
+            rng = generator(self.seed, "kid")
+            kid = metrics.kernel_distance(x, y, self.settings.kid_subsets, size, rng, same_seeds)
+            scores["kid_mean"], scores["kid_std"] = kid
+        if same_seeds and self.extractor:
+            scores["diversity"] = metrics.diversity(fake.table["features"], real.table["features"])
         if "is" in wanted:
             logits = _column(fake, "logits", "is")
             splits = max(1, min(self.settings.is_splits, len(logits) // 10))
@@ -197,25 +191,18 @@ def _column(images: ImageSet, name: str, metric: str) -> Tensor:
     return images.table[name]
 
 
-def total_reward(images: ImageSet, start: ImageSet) -> dict[str, float]:
-    return _scores(images, start, TOTAL) if TOTAL in images.table else {}
-
-
-def each_reward(images: ImageSet, start: ImageSet) -> dict[str, float]:
-    scores: dict[str, float] = {}
-    for column in images.table:
-        if column.startswith(f"{TOTAL}/"):
-            scores |= _scores(images, start, column)
-    return scores
-
-
-def _scores(images: ImageSet, start: ImageSet, column: str) -> dict[str, float]:
-    name = column.removeprefix(TOTAL)
-    rewards = images.table[column]
-    scores = {f"reward{name}": float(rewards.mean()), f"reward_stderr{name}": _standard_error(rewards)}
-    if column in start.table:
-        gains = rewards - start.table[column]
-        scores |= {f"reward_gain{name}": float(gains.mean()), f"reward_gain_stderr{name}": _standard_error(gains)}
+def reward_scores(images: ImageSet, start: ImageSet) -> dict[str, float]:
+    """The mean and gain, with standard errors, of the trained sum `reward` and of each column `reward/NAME`."""
+    scores = {}
+    for column in sorted(name for name in images.table if name.startswith("reward")):
+        ending = column.removeprefix("reward")
+        rewards = images.table[column]
+        scores[f"reward{ending}"] = float(rewards.mean())
+        scores[f"reward_stderr{ending}"] = _standard_error(rewards)
+        if column in start.table:
+            gains = rewards - start.table[column]
+            scores[f"reward_gain{ending}"] = float(gains.mean())
+            scores[f"reward_gain_stderr{ending}"] = _standard_error(gains)
     return scores
 
 

@@ -1,31 +1,23 @@
-"""Watching a run with rewards for collapse."""
+"""The watch: a look at each prompt's pictures for collapse, and at the reward on held-out seeds."""
 
-import math
-from contextlib import ExitStack
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from diffusion_rl import redaction
-from diffusion_rl.config.sections import WatchConfig
-from diffusion_rl.config.stage import Stage
-from diffusion_rl.evaluation.probe import FixedSeeds
+from diffusion_rl.config.sections import SampleConfig, WatchConfig
+from diffusion_rl.evaluation.best import CLEAR_STANDARD_ERRORS, is_falling
+from diffusion_rl.evaluation.probe import Probe, Table
 from diffusion_rl.functional import pictures
-from diffusion_rl.models.sampler import check_settings
+from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.rewards.collection import Rewards
-from diffusion_rl.runs.folder import RunFolder
-from diffusion_rl.trainers.rewarded import RewardedTrainer
-
-log = redaction.logger(__name__)
 
 _USUAL_IMAGES = 32
 _FEWEST_SEEDS, _MOST_SEEDS = 4, 16
 _MOST_STEPS = 10
-_SHARE_OF_TIME = 0.1
 _GRAIN_OF_NOISE = 3.0
-_STANDARD_ERRORS = 3
-_DRIFT_OF_A_NEW_SEED = 1.0
 
 
 class Look(NamedTuple):
@@ -33,10 +25,16 @@ class Look(NamedTuple):
 
     thumbnails: Tensor
     grain: Tensor
-    reward: Tensor
-    """The weighted sum that is trained."""
-    watched: Tensor
-    """A column for each reward that is only watched."""
+    rewards: dict[str, Tensor]
+    """By the ending of their metrics' names: "" for the weighted sum that is trained, and "/NAME" for each reward."""
+
+
+class Findings(NamedTuple):
+    scores: dict[str, float]
+    prompts: list[dict[str, Any]]
+    """The figures of each prompt."""
+    warnings: dict[str, str]
+    """By their subject."""
 
 
 class Gain(NamedTuple):
@@ -50,126 +48,109 @@ class Gain(NamedTuple):
 
     @property
     def is_clear(self) -> bool:
-        return abs(self.mean) > _STANDARD_ERRORS * self.stderr
+        return abs(self.mean) > CLEAR_STANDARD_ERRORS * self.stderr
 
 
+def usual_seeds(settings: WatchConfig, prompts: int) -> int:
+    return settings.seeds or max(_FEWEST_SEEDS, min(_USUAL_IMAGES // prompts, _MOST_SEEDS))
+
+
+def watch_sampler(settings: WatchConfig, evaluation: SampleConfig) -> SampleConfig:
+    return evaluation.model_copy(update={"steps": settings.steps or min(evaluation.steps, _MOST_STEPS)})
+
+
+@dataclass
 class Watch:
     """Compares each prompt's images with those that the starting model drew from the same seeds."""
 
-    start: Look
+    model: DiffusionModel
+    probe: Probe
+    prompts: list[str]
+    min_variety: float
+    trained: Rewards
+    watched: Rewards
+    """Rewards that are scored and not trained."""
 
-    def __init__(self, config: Stage, settings: WatchConfig, trainer: RewardedTrainer, folder: RunFolder) -> None:
-        self.settings = settings
-        self.trainer = trainer
-        self.folder = folder
-        model = trainer.model
-        prompts = trainer.prompts.some(trainer.prompts.evaluation, settings.max_prompts, "watch")
-        seeds = settings.seeds or max(_FEWEST_SEEDS, min(_USUAL_IMAGES // len(prompts), _MOST_SEEDS))
-        steps = settings.steps or min(config.evaluation_sample.steps, _MOST_STEPS)
-        sampler = config.evaluation_sample.model_copy(update={"steps": steps})
-        check_settings(model, sampler, "watch")
-        self.seeds = FixedSeeds(model, sampler, prompts, seeds, (config.seed, "watch"), trainer.processes)
-        self.watched = Rewards(settings.rewards, model.device)
-        self.watched.check_prompts(prompts)
-        self.watched.try_out(model.default_size, prompts[0])
-        self._warned: set[str] = set()
-
-    def interval(self, total_updates: int) -> int:
-        """Updates between looks. It comes from a count of passes and not from the clock, so that a run repeats."""
-        if self.settings.every_steps:
-            return self.settings.every_steps
-        trainer = self.trainer
-        sampler = self.seeds.settings
-        look = len(self.seeds) * sampler.passes_for(sampler.steps)
-        update = trainer.samples_per_update() * trainer.settings.passes_per_sample(trainer.config.training_sample)
-        # Scoring may be the dearest part, so the rewards' queries are held to the same share.
-        cost = max(look / update, len(self.seeds) / trainer.samples_per_update())
-        halfway = total_updates / 2  # so that even a short run has a step to fall back on
-        return math.ceil(min(cost / _SHARE_OF_TIME, halfway))
+    def __len__(self) -> int:
+        return len(self.prompts) * self.probe.seeds_each
 
     def set_reference(self) -> None:
-        """Call while the model has its starting weights."""
-        self.start = self._look()
+        """Draw the pictures to compare with. Call it while the model has its starting weights."""
+        self.start = self.look()
 
-    def _look(self) -> Look:
-        thumbnails, grains = [], []
-        with ExitStack() as stack:
-            all_rewards = (self.trainer.rewards, self.watched)
-            scorings = [stack.enter_context(rewards.scoring(self.trainer.processes)) for rewards in all_rewards]
-            for images, prompts in self.seeds.own_batches():
-                for scoring in scorings:
-                    scoring.submit(images, prompts)
-                thumbnails.append(pictures.thumbnails(images))
-                grains.append(pictures.grain(images))
-            trained, watched = (scoring.gather().unflatten(0, (-1, self.seeds.seeds_each)) for scoring in scorings)
-        reward = trained @ self.trainer.rewards.weights
-        return Look(self.seeds.by_prompt(thumbnails), self.seeds.by_prompt(grains), reward, watched)
+    def look(self) -> Look:
+        table, (trained, watched) = self.probe.draw(self.model, _measure, [self.trained, self.watched])
+        rewards = {"": trained @ self.trained.weights} if self.trained.names else {}
+        if len(self.trained.names) > 1:
+            rewards |= {f"/{name}": column for name, column in zip(self.trained.names, trained.T, strict=True)}
+        rewards |= {f"/{name}": column for name, column in zip(self.watched.names, watched.T, strict=True)}
+        by_prompt = self.probe.by_input
+        by_ending = {ending: by_prompt(column) for ending, column in rewards.items()}
+        return Look(by_prompt(table["thumbnails"]), by_prompt(table["grain"]), by_ending)
 
-    def __call__(self, step: int) -> dict[str, float]:
-        """Look, warn, record each prompt's figures, and return those of the whole."""
+    def findings(self, look: Look) -> Findings:
         start = self.start
-        look = self._look() if step else start
-        rows = [self._prompt_row(index, look) for index in range(len(self.seeds.prompts))]
-        gain = Gain.of(look.reward, start.reward)
-        scores = {
-            "reward": float(look.reward.mean()),
-            "reward_gain": gain.mean,
-            "reward_gain_stderr": gain.stderr,
-            "drift": pictures.drift(look.thumbnails, start.thumbnails),
-            "variety": pictures.variety(look.thumbnails, start.thumbnails),
-            "collapsed_prompts": sum(row["collapse"] is not None for row in rows),
-        }
+        rows = [self._prompt_row(index, look) for index in range(len(self.prompts))]
+        gains = {ending: Gain.of(now, start.rewards[ending]) for ending, now in look.rewards.items()}
+        scores = {}
+        for ending, gain in gains.items():
+            scores[f"reward{ending}"] = float(look.rewards[ending].mean())
+            scores[f"reward_gain{ending}"] = gain.mean
+            scores[f"reward_gain_stderr{ending}"] = gain.stderr
+        scores["drift"] = pictures.drift(look.thumbnails, start.thumbnails)
+        scores["variety"] = pictures.variety(look.thumbnails, start.thumbnails)
+        scores["collapsed_prompts"] = sum(row["collapse"] is not None for row in rows)
+
         warnings = {f"prompt {row['prompt']}": _describe(row) for row in rows if row["collapse"]}
-        if gain.is_clear and gain.mean < 0 and scores["drift"] > _DRIFT_OF_A_NEW_SEED:
+        if self.trained.names:
+            warnings |= self._reward_warnings(gains, scores["drift"])
+        return Findings(scores, rows, warnings)
+
+    def _reward_warnings(self, gains: dict[str, Gain], drift: float) -> dict[str, str]:
+        total = gains[""]
+        warnings = {}
+        if is_falling(total.mean, total.stderr, drift):
             warnings["falling"] = (
-                f"the reward has fallen by {-gain.mean:.3g} while the pictures have drifted by {scores['drift']:.1f}, "
+                f"the reward has fallen by {-total.mean:.3g} while the pictures have drifted by {drift:.1f}, "
                 "so the learning rate is probably too high"
             )
-
-        for column, name in enumerate(self.watched.names):
-            own = Gain.of(look.watched[..., column], start.watched[..., column])
-            scores[f"reward/{name}"] = float(look.watched[..., column].mean())
-            scores |= {f"reward_gain/{name}": own.mean, f"reward_gain_stderr/{name}": own.stderr}
-            if gain.is_clear and own.is_clear and gain.mean > 0 > own.mean:
+        for name in self.watched.names:
+            own = gains[f"/{name}"]
+            if total.is_clear and own.is_clear and total.mean > 0 > own.mean:
                 warnings[f"reward {name}"] = (
-                    f"the trained reward has risen by {gain.mean:.3g} while {name} has fallen by {-own.mean:.3g} "
+                    f"the trained reward has risen by {total.mean:.3g} while {name} has fallen by {-own.mean:.3g} "
                     f"(standard error {own.stderr:.2g}), so the model may be exploiting its reward"
                 )
-        self._publish(step, rows, warnings)
-        return scores
+        return warnings
 
     def _prompt_row(self, index: int, look: Look) -> dict[str, Any]:
         start = self.start
-        now, before = look.thumbnails[index], start.thumbnails[index]
-        gain = Gain.of(look.reward[index], start.reward[index])
+        now = look.thumbnails[index]
+        before = start.thumbnails[index]
         figures = {
-            "reward": float(look.reward[index].mean()),
-            "gain": gain.mean,
-            "gain_stderr": gain.stderr,
             "drift": pictures.drift(now[None], before[None]),
             "variety": pictures.variety(now[None], before[None]),
             "contrast": float(pictures.contrast(now).mean() / pictures.contrast(before).mean()),
             "grain": float(look.grain[index].mean() / start.grain[index].mean().clamp(min=torch.finfo().eps)),
         }
-        return {"prompt": self.seeds.prompts[index], **figures, "collapse": self._collapse(figures)}
+        if self.trained.names:
+            rewards = look.rewards[""][index]
+            gain = Gain.of(rewards, start.rewards[""][index])
+            figures |= {"reward": float(rewards.mean()), "gain": gain.mean, "gain_stderr": gain.stderr}
+        return {"prompt": self.prompts[index], **figures, "collapse": self._collapse(figures)}
 
     def _collapse(self, figures: dict[str, float]) -> str | None:
-        if not figures["contrast"] >= self.settings.min_variety:  # NaN is blank too
+        if not figures["contrast"] >= self.min_variety:  # NaN is blank too
             return "blank"
-        if figures["variety"] < self.settings.min_variety:
+        if figures["variety"] < self.min_variety:
             return "alike"
         if figures["grain"] > _GRAIN_OF_NOISE:
             return "noise"
         return None
 
-    def _publish(self, step: int, rows: list[dict[str, Any]], warnings: dict[str, str]) -> None:
-        """A warning is logged when it first holds, and again only if it has stopped holding in between."""
-        if self.trainer.processes.is_main:
-            self.folder.append_look(step, {"prompts": rows, "warnings": list(warnings.values())})
-            for subject, warning in warnings.items():
-                if subject not in self._warned:
-                    log.warning("at step %d %s", step, warning)
-        self._warned = set(warnings)
+
+def _measure(images: Tensor, _indices: Sequence[int]) -> Table:
+    return {"thumbnails": pictures.thumbnails(images), "grain": pictures.grain(images)}
 
 
 def _describe(row: dict[str, Any]) -> str:

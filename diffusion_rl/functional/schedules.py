@@ -74,6 +74,7 @@ class Schedule(ABC):
 
     prediction_type: str
     learned_variance: bool = False
+    clip: float | None = None
     usual_min_snr_gamma: ClassVar[float | None]
     usual_timestep_sampling: ClassVar[str]
 
@@ -136,6 +137,14 @@ class Schedule(ABC):
         a, b = self._target_mix(alpha, sigma)
         determinant = alpha * b - sigma * a
         return (b * x - sigma * prediction) / determinant, (alpha * prediction - a * x) / determinant
+
+    def clipped(self, x0: Tensor, noise: Tensor, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+        """A split of `x` as the sampler uses it: x0 within the data's range, and the noise that goes with that."""
+        if self.clip is None:
+            return x0, noise
+        alpha, sigma = self.coefficients(t)
+        x0 = x0.clamp(-self.clip, self.clip)
+        return x0, (x - alpha * x0) / sigma
 
 
 @dataclass

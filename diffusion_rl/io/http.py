@@ -1,21 +1,20 @@
 """The package's HTTP client, for reward servers, shards and downloads."""
 
 import json
+import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from importlib.metadata import PackageNotFoundError, version
+from functools import cache
 from typing import TypeVar
-from urllib.parse import unquote, urljoin
-from urllib.request import getproxies, proxy_bypass
 
-import urllib3
+import requests
 from urllib3 import BaseHTTPResponse, Retry
-from urllib3.exceptions import HTTPError, InvalidHeader, LocationValueError
-from urllib3.util import make_headers, parse_url
+from urllib3.exceptions import HTTPError, InvalidHeader, LocationValueError, MaxRetryError
 
 from diffusion_rl import limits
 from diffusion_rl.redaction import redact
+from diffusion_rl.version import __version__
 
 Result = TypeVar("Result")
 
@@ -24,7 +23,6 @@ FIRST_PAUSE = 1.0
 
 _LONGEST_PAUSE = 30
 _LONGEST_RETRY_AFTER = 300
-_MAX_REDIRECTS = 10
 _CHUNK_BYTES = 2**16
 
 
@@ -78,13 +76,13 @@ def with_retries(attempt: Callable[[], Result], url: str, retries: int) -> Resul
             if tries > retries or not error.is_temporary:
                 raise StatusError(f"{failed}: {error}", error.response, error.reason) from None
             response = error.response
-        except LocationValueError:
+        except (LocationValueError, requests.exceptions.InvalidURL):
             raise ValueError(f"{redact(url)} or its proxy is not a valid address") from None
         except (FileNotFoundError, PermissionError):  # a remote file system's final answers
             raise
         except (OSError, HTTPError) as error:
             if tries > retries:
-                raise ConnectionError(f"{failed}: {redact(str(error))}") from None
+                raise ConnectionError(f"{failed}: {redact(str(_first_cause(error)))}") from None
 
         policy = policy.increment()
         try:
@@ -93,11 +91,21 @@ def with_retries(attempt: Callable[[], Result], url: str, retries: int) -> Resul
             policy.sleep()
 
 
+def _first_cause(error: BaseException) -> BaseException:
+    """requests wraps it in errors that quote the URL's query, which may hold a key."""
+    while isinstance(error, requests.RequestException | MaxRetryError) and error.__context__:
+        error = error.__context__
+    return error
+
+
 def send(url: str, body: bytes | None, timeout: float, headers: Mapping[str, str]) -> BaseHTTPResponse:
     """Make one try, and return the response with its body unread. An error status raises a StatusError."""
     deadline = time.monotonic() + timeout
-    headers = {"User-Agent": _user_agent(), **make_headers(basic_auth=_credentials(url)), **headers}
-    response = _follow_redirects(url, body, timeout, headers)
+    method = "GET" if body is None else "POST"
+    # With no `auth`, requests would replace an Authorization header with what ~/.netrc has for the host.
+    auth = (lambda request: request) if "Authorization" in headers else None
+    session = _session(os.getpid())
+    response = session.request(method, url, data=body, headers=headers, auth=auth, timeout=timeout, stream=True).raw
     if response.status < 300:
         return response
 
@@ -111,45 +119,18 @@ def send(url: str, body: bytes | None, timeout: float, headers: Mapping[str, str
     raise StatusError(message, response, reason)
 
 
-def _follow_redirects(url: str, body: bytes | None, timeout: float, headers: dict[str, str]) -> BaseHTTPResponse:
-    """Follow redirects here, because urllib3 would keep the first hop's proxy, and on one host its Authorization."""
-    for _ in range(_MAX_REDIRECTS + 1):
-        method = "GET" if body is None else "POST"
-        response = _connection_pool(url).request(
-            method, url, body, headers=headers, timeout=timeout, retries=False, redirect=False, preload_content=False
-        )
-        location = response.get_redirect_location()
-        if not location:
-            return response
-        response.close()
-        url = urljoin(url, location)
-        headers = {name: value for name, value in headers.items() if name.lower() != "authorization"}
-        if response.status not in (307, 308):
-            body = None
-    raise ConnectionError(f"more than {_MAX_REDIRECTS} redirects")
+class _Session(requests.Session):
+    def should_strip_auth(self, old_url: str, new_url: str) -> bool:
+        """A key is for the address that it was given with, and not for another on the same host."""
+        return True
 
 
-def _connection_pool(url: str) -> urllib3.PoolManager:
-    """Connect through the proxy that the environment names for `url`, if there is one."""
-    target = parse_url(url)
-    proxy = getproxies().get(target.scheme or "")
-    if not proxy or proxy_bypass(target.netloc or ""):
-        return urllib3.PoolManager()
-    if "://" not in proxy:
-        proxy = f"http://{proxy}"
-    return urllib3.ProxyManager(proxy, proxy_headers=make_headers(proxy_basic_auth=_credentials(proxy)))
-
-
-def _credentials(url: str) -> str | None:
-    user_part = parse_url(url).auth
-    return unquote(user_part) if user_part else None
-
-
-def _user_agent() -> str:
-    try:
-        return f"diffusion_rl/{version('diffusion_rl')}"
-    except PackageNotFoundError:  # a checkout that is not installed
-        return "diffusion_rl/0"
+@cache
+def _session(_process: int) -> requests.Session:
+    """It keeps connections open. A forked process must not share them, so each has its own."""
+    session = _Session()
+    session.headers.update({"User-Agent": f"diffusion_rl/{__version__}", "Accept-Encoding": "identity"})
+    return session
 
 
 def _read_reply(response: BaseHTTPResponse, deadline: float) -> bytes:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from diffusion_rl.errors import RunError
 from diffusion_rl.parallel.signals import uninterrupted
+from diffusion_rl.trees import KeyPath, map_leaves
 
 Item = TypeVar("Item")
 
@@ -125,13 +126,15 @@ def _decode(message: bytes) -> Any:
 
 def split(node: Any, tensors: dict[str, Tensor]) -> Any:
     """`node` as JSON, with each tensor moved to `tensors` and {"$tensor": its key} in its place."""
-    if isinstance(node, Tensor):
+
+    def moved(_path: KeyPath, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
         key = str(len(tensors))
-        tensors[key] = node
+        tensors[key] = value
         return {"$tensor": key}
-    if isinstance(node, dict):
-        return {name: split(value, tensors) for name, value in node.items()}
-    return [split(item, tensors) for item in node] if isinstance(node, list | tuple) else node
+
+    return map_leaves(moved, node)
 
 
 def join(node: Any, tensors: dict[str, Tensor]) -> Any:

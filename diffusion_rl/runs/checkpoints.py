@@ -24,13 +24,14 @@ from diffusion_rl.io.files import scratch, sha256
 from diffusion_rl.models.weights.delta import Weights
 from diffusion_rl.parallel.processes import Processes, join, split
 from diffusion_rl.parallel.strategy import Parallel, save_tensors
+from diffusion_rl.runs import legacy
 from diffusion_rl.runs.layout import CHECKPOINT_INDEX
 from diffusion_rl.runs.ledger import Ledger
 
 log = redaction.logger(__name__)
 
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX = CHECKPOINT_INDEX
 START = "start.safetensors"
 _FILES = (INDEX, "weights.safetensors", "average.safetensors", "state.safetensors")
@@ -43,6 +44,7 @@ class DamagedCheckpointError(InputError):
 class TrainedWeights(NamedTuple):
     raw: Weights
     average: Weights | None
+    """The EMA, or weights that were pulled back within the drift budget."""
 
     @property
     def result(self) -> Weights:
@@ -58,9 +60,10 @@ class Checkpoint:
     index: dict[str, Any]
 
     @classmethod
-    def open(cls, path: Path) -> "Checkpoint":
+    def open(cls, path: Path, verify: bool = True) -> "Checkpoint":
+        """Hashing a large model is slow, so leave `verify` to one process."""
         index = _read_index(path)
-        for name, digest in index["files"].items():
+        for name, digest in index["files"].items() if verify else ():
             if not (path / name).is_file() or sha256(path / name) != digest:
                 raise DamagedCheckpointError(f"{path} is damaged: {name} is missing, truncated or altered")
         return cls(path, index)
@@ -176,21 +179,26 @@ class Checkpoints:
         index = index | {"files": files | {f"../{START}": self._start_digest}}
         (folder / INDEX).write_text(json.dumps({**index, "sha256": _digest(index)}))
 
-    def rotate(self, keep: int | Literal["all"]) -> None:
-        """Remove all but the `keep` latest, and whichever those name as the best. Extra ones do not count."""
-        steps = self.steps()
-        regular = [step for step in steps if not self._is_extra(step)]
-        kept = set(regular if keep == "all" else regular[-keep:]) | set(steps[-1:])
-        for step in list(kept):
-            with suppress(InputError):
-                kept.add(_read_index(self.path(step))["best_step"])
-        for step in set(steps) - kept:
+    def rotate(self, keep: int | Literal["all"], spare_bests: int = 0, also: int | None = None) -> None:
+        """Delete all checkpoints but the `keep` latest regular ones, the very latest, and the bests that these name.
+
+        The step `also` stays too, and so do the latest `spare_bests` of those that were the best when they were saved.
+        """
+        indices = self.indices()
+        regular = [step for step, index in indices.items() if not index.get("is_extra")]
+        kept = {*(regular if keep == "all" else regular[-keep:]), *list(indices)[-1:]}
+        bests = {indices[step].get("best_step") for step in kept}
+        former_bests = [step for step, index in reversed(indices.items()) if index.get("best_step") == step]
+        for step in indices.keys() - kept - bests - {also, *former_bests[:spare_bests]}:
             self.ledger.remove(self.path(step))
 
-    def _is_extra(self, step: int) -> bool:
-        with suppress(InputError):
-            return _read_index(self.path(step)).get("is_extra", False)
-        return False
+    def indices(self) -> dict[int, dict[str, Any]]:
+        """Each checkpoint's index, by step. That of a damaged one is empty."""
+        indices: dict[int, dict[str, Any]] = {step: {} for step in self.steps()}
+        for step in indices:
+            with suppress(DamagedCheckpointError):
+                indices[step] = _read_index(self.path(step))
+        return indices
 
     def set_aside_after(self, step: int) -> None:
         """Later checkpoints are damaged or belong to a history that is being rewritten; they keep their files."""
@@ -208,7 +216,7 @@ def _read_index(path: Path) -> dict[str, Any]:
                 f"{FORMAT_VERSION}; upgrade it"
             )
         if index.pop("sha256") == _digest(index):
-            return index
+            return legacy.upgrade_index(index)
     except InputError:
         raise
     except (OSError, ValueError, LookupError, TypeError):

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import shutil
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from filelock import FileLock, Timeout
 from PIL import Image
@@ -16,14 +17,14 @@ from PIL.PngImagePlugin import PngInfo
 from diffusion_rl.config.stage import Config
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import files_under, remove_leftovers
-from diffusion_rl.io.images import Box
-from diffusion_rl.runs import layout
+from diffusion_rl.runs import layout, legacy
 from diffusion_rl.runs.ledger import Ledger
 
 _LIBRARIES = "diffusion_rl torch torchvision diffusers transformers peft accelerate pydantic webdataset open_clip_torch"
 
-_NOTE = "diffusion_rl.drawn"
 
+_LOCK = ".lock"
+_SECONDS_FOR_A_READER = 0.3  # which tries the lock to see whether a run is alive
 _PLUGIN_NOTE = "plugin_folders"
 _DEEPEST = 3  # RUN/STAGE/checkpoints/step-N
 
@@ -88,11 +89,11 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The operating system releases the lock however the process ends. A run that never starts leaves nothing."""
-        lock = self.path / ".lock"
+        lock = self.path / _LOCK
         new_paths = [path for path in (lock, self.path, *self.path.parents) if not path.exists()]
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            held = FileLock(lock).acquire(timeout=0)
+            held = FileLock(lock).acquire(timeout=_SECONDS_FOR_A_READER)
         except Timeout:
             raise InputError(f"output_dir: another run is using {self.path}") from None
         except OSError as error:
@@ -107,6 +108,25 @@ class RunFolder:
                 with suppress(OSError):
                     path.rmdir()
             raise
+
+    def status(self) -> str:
+        """Whether the run is running, stopped, failed or finished. One that was killed has lost its lock."""
+        status = self.read_notes().get("status") or ("finished" if self.export.exists() else "stopped")
+        if status == "running" and not self.is_locked():
+            return "stopped"
+        return status
+
+    def is_locked(self) -> bool:
+        """Whether a run is using this folder, or the one of which it is a stage."""
+        for lock in (self.path / _LOCK, self.path.resolve().parent / _LOCK):
+            try:
+                if lock.exists():
+                    FileLock(lock).acquire(timeout=0).lock.release()
+            except Timeout:
+                return True
+            except OSError:  # a folder that cannot be written in
+                continue
+        return False
 
     def clear(self) -> None:
         """Delete a run, and nothing else that the folder holds."""
@@ -125,6 +145,9 @@ class RunFolder:
         for path, content in ((self.config, config), (self.versions, _library_versions())):
             with self.ledger.writing(path) as partial:
                 partial.write_text(json.dumps(content, indent=2) + "\n")
+
+    def read_config(self) -> dict[str, Any]:
+        return json.loads(self.config.read_text())
 
     def write_notes(self, notes: dict[str, Any]) -> None:
         """Add what later commands need and no other file holds, such as the previews' prompts."""
@@ -145,11 +168,22 @@ class RunFolder:
         if self.looks in self.ledger.owned():
             self._rewind_log(self.looks, step)
 
+    def copy_history(self, other: "RunFolder", step: int) -> None:
+        """Take the logs and previews, up to `step`, of the run that this one goes on from."""
+        if other.path.resolve() == self.path.resolve():
+            return
+        previews = [(path, self.preview(at)) for at, path in other.previews().items() if at <= step]
+        for source, target in [(other.metrics, self.metrics), (other.looks, self.looks), *previews]:
+            if source.exists():
+                with self.ledger.writing(target, durable=False) as partial:
+                    shutil.copyfile(source, partial)
+        self.rewind(step)
+
     def _rewind_log(self, path: Path, step: int) -> None:
         with self.ledger.writing(path) as partial:
             partial.write_text("".join(json.dumps(row) + "\n" for row in _read_log(path) if row["step"] <= step))
 
-    def write_picture(self, image: Image.Image, path: Path, note: PngInfo | None = None) -> None:
+    def write_picture(self, path: Path, image: Image.Image, note: PngInfo | None = None) -> None:
         with self.ledger.writing(path, durable=False) as partial:
             image.save(partial, "PNG", pnginfo=note)
 
@@ -157,7 +191,7 @@ class RunFolder:
         _append(self.metrics, {"step": step, **metrics})
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        return _read_log(self.metrics)
+        return [legacy.upgrade_row(row) for row in _read_log(self.metrics)]
 
     def append_look(self, step: int, look: Mapping[str, Any]) -> None:
         """Record what the watch saw of each prompt."""
@@ -211,27 +245,6 @@ def _by_step(folder: Path, suffix: str) -> dict[int, Path]:
         if match := re.fullmatch(rf"step-(\d{{8,}}){re.escape(suffix)}", path.name):
             found[int(match[1])] = path
     return found
-
-
-class Sample(NamedTuple):
-    prompt: str
-    image: Image.Image
-
-
-def drawn_note(prompts: Sequence[str], boxes: Sequence[Box]) -> PngInfo:
-    """The note for a grid in which the model drew these boxes. Its other cells may be training pictures."""
-    note = PngInfo()
-    note.add_text(_NOTE, json.dumps(list(zip(prompts, boxes, strict=True))))
-    return note
-
-
-def read_samples(preview: Path) -> list[Sample]:
-    """The pictures that the grid's note lists. A grid that is missing, damaged or has no note gives none."""
-    try:
-        with Image.open(preview) as sheet:
-            return [Sample(prompt, sheet.crop(box)) for prompt, box in json.loads(sheet.info.get(_NOTE, "[]"))]
-    except (OSError, SyntaxError, ValueError):  # Pillow raises all three on a damaged PNG
-        return []
 
 
 def training_plugin_folders(config: Config) -> list[str]:

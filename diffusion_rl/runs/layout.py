@@ -2,31 +2,36 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from diffusion_rl.config.base import EXPORT_MANIFEST
 from diffusion_rl.io.files import files_under
 
 LEDGER = "written.json"
 CHECKPOINT_INDEX = "checkpoint.json"
-EXPORT_MANIFEST = "diffusion_rl.json"
+REPORT = "report.html"
 CARD = "README.md"
 CARD_PICTURES = tuple(f"sample-{number}.png" for number in range(1, 5))
 CARD_FILES = (CARD, *CARD_PICTURES)
 """Users edit model cards and write their own, so an export does without these where their names are taken."""
 
-FILES = (LEDGER, "config.json", "versions.json", "notes.json", "metrics.jsonl", "watch.jsonl", "report.html")
+FILES = (LEDGER, "config.json", "versions.json", "notes.json", "metrics.jsonl", "watch.jsonl", REPORT)
 FOLDERS = ("export", "snapshots", "samples", "tensorboard", "checkpoints")
+
+_PAGE_MARK = b'<meta name="generator" content="diffusion_rl">'
+_HEAD_BYTES = 512
 
 _CHECKPOINT = r"checkpoint\.json|(weights|average|state)\.safetensors"
 _ADAPTER = r"(raw/)?(pytorch_lora_weights|learned_embeds(-[\w-]*)?)\.safetensors|kohya/lora\.safetensors"
-_COMPONENT = r"(unet|transformer|vae|text_encoder|tokenizer|scheduler)(_\d+)?"
+COMPONENT = r"(unet|transformer|vae|text_encoder|tokenizer|scheduler)(_\d+)?"
 _COMPONENT_FILE = (
     r"(scheduler_|tokenizer_)?config\.json|(tokenizer|vocab|special_tokens_map|added_tokens)\.json|merges\.txt"
     r"|spiece\.model|(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
-_EXPORT = rf"(diffusion_rl|model_index)\.json|{_ADAPTER}|{_COMPONENT}(/({_COMPONENT_FILE}))?|raw|kohya"
-_IN_FOLDERS = re.compile(
+_EXPORT = rf"(diffusion_rl|model_index)\.json|{_ADAPTER}|{COMPONENT}(/({_COMPONENT_FILE}))?|raw|kohya"
+IN_FOLDERS = re.compile(
     rf"checkpoints/(start\.safetensors|step-\d{{8,}}(\.superseded)?/({_CHECKPOINT}))"
     r"|samples/(step-\d{8,}|before-after)\.png"
     rf"|(?P<export>export|snapshots/step-\d{{8,}})/({_EXPORT})"
@@ -36,6 +41,13 @@ _IN_FOLDERS = re.compile(
 def is_index(file: Path) -> bool:
     """Whether `file` is the one that marks a checkpoint or an export complete."""
     return file.name in (CHECKPOINT_INDEX, EXPORT_MANIFEST)
+
+
+def is_page(path: Path) -> bool:
+    """Whether `path` is a report or a comparison that this package made."""
+    with suppress(OSError), path.open("rb") as file:
+        return _PAGE_MARK in file.read(_HEAD_BYTES)
+    return False
 
 
 def is_export_name(name: str) -> bool:
@@ -53,7 +65,7 @@ def named_like_a_runs(folder: Path) -> set[Path]:
     found = set()
     for file in reserved_files(folder):
         name = file.relative_to(folder).as_posix()
-        if name in FOLDERS or name.split("/")[0] in FILES or _IN_FOLDERS.fullmatch(name):
+        if name in FOLDERS or name.split("/")[0] in FILES or IN_FOLDERS.fullmatch(name):
             found.add(file)
     return found
 
@@ -65,35 +77,6 @@ def checkpoint_files(folder: Path) -> set[Path]:
         if {"format_version", "files", "sha256"} <= json_object(index).keys():
             found |= {folder / "checkpoints/start.safetensors", *files_under(index.parent)}
     return found & named_like_a_runs(folder)
-
-
-def unrecorded_run_files(folder: Path) -> set[Path]:
-    """The files of a run from before runs kept a record. A folder that holds no such run has none."""
-    checkpoints = checkpoint_files(folder)
-    config = json_object(folder / "config.json")
-    is_resolved = {"output_dir", "load"} <= config.keys() and ("stages" in config or "tracker" in config)
-    if not (is_resolved and (checkpoints or "torch" in json_object(folder / "versions.json"))):
-        return checkpoints
-    return {file for file in named_like_a_runs(folder) if _could_be_the_runs(file, folder)}
-
-
-def _could_be_the_runs(file: Path, folder: Path) -> bool:
-    name = file.relative_to(folder).as_posix()
-    match = _IN_FOLDERS.fullmatch(name)
-    if match is None:
-        return name in FILES and name not in (LEDGER, "watch.jsonl")  # which no such run wrote
-    if file.is_symlink():
-        return False
-    if name.startswith("checkpoints/step-"):  # which were written whole, with their index
-        return file.with_name(CHECKPOINT_INDEX).exists()
-    if match["export"] is None:
-        return True
-    is_of_a_pipeline = re.fullmatch(_COMPONENT, file.parent.name) and file.parent.name != "scheduler"
-    if is_of_a_pipeline and not (folder / match["export"] / "model_index.json").exists():
-        return False
-    # An export has one `learned_embeds.safetensors` or several with longer names, and never both.
-    is_a_copy = file.name.startswith("learned_embeds-") and file.with_name("learned_embeds.safetensors").exists()
-    return (folder / match["export"] / EXPORT_MANIFEST).exists() and not is_a_copy
 
 
 def json_object(path: Path) -> dict[str, Any]:

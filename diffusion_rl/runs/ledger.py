@@ -10,9 +10,10 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from diffusion_rl import redaction
+from diffusion_rl.config.base import EXPORT_MANIFEST
 from diffusion_rl.errors import InputError, RunError
 from diffusion_rl.io.files import atomic, files_under, publish, scratch
-from diffusion_rl.runs import layout
+from diffusion_rl.runs import layout, legacy
 
 log = redaction.logger(__name__)
 
@@ -61,8 +62,11 @@ class Ledger:
         """The files that a run wrote. Folders from before there were ledgers are known by their layout."""
         record = self.read()
         if record is None:
-            return layout.unrecorded_run_files(self.folder)
-        return {self.path, *(self.folder / name for name in record.files)}
+            return legacy.unrecorded_run_files(self.folder)
+        owned = {self.path, *(self.folder / name for name in record.files)}
+        # Anyone may rewrite the report while the run goes on, so it is known by its mark and needs no entry.
+        report = self.folder / layout.REPORT
+        return owned | {report} if layout.is_page(report) else owned
 
     def edited(self) -> set[Path]:
         """The exported files that have changed since a run wrote them."""
@@ -85,7 +89,7 @@ class Ledger:
         """Yield a hidden path at which to write a file or a folder, which then replaces the run's files at `path`."""
         with scratch(path) as partial:
             yield partial
-            is_export = (partial / layout.EXPORT_MANIFEST).exists()
+            is_export = (partial / EXPORT_MANIFEST).exists()
             owned = self.owned()
             if is_export:
                 owned -= self._keep_users_card(partial, path)

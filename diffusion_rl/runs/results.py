@@ -1,19 +1,23 @@
 """Finding the model in a run folder, a checkpoint or an export."""
 
-from collections.abc import Container
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from diffusion_rl.config.base import locations
-from diffusion_rl.config.loading import full_location, validate
+from diffusion_rl import redaction
+from diffusion_rl.config.base import EXPORT_MANIFEST
+from diffusion_rl.config.loading import validate
+from diffusion_rl.config.public import restored
 from diffusion_rl.config.stage import Config
 from diffusion_rl.errors import InputError
+from diffusion_rl.evaluation.best import choose_best, choose_export
 from diffusion_rl.models.weights.delta import DeltaSource
 from diffusion_rl.runs.checkpoints import INDEX, Checkpoint, Checkpoints
-from diffusion_rl.runs.export.files import MANIFEST, has_pipeline, read_adapters, read_manifest
+from diffusion_rl.runs.export.files import has_pipeline, read_adapters, read_manifest
 from diffusion_rl.runs.folder import RunFolder
+
+log = redaction.logger(__name__)
 
 
 class Result(NamedTuple):
@@ -31,29 +35,58 @@ def latest_checkpoint(path: Path) -> Checkpoint | None:
 
 
 def result_checkpoint(path: Path) -> Checkpoint:
-    """The checkpoint that a run exports: of its last stage that has one, the latest or the best."""
+    """The checkpoint to look at or to start from: the one that the run exports, or else its latest."""
     latest = _latest_of_any_stage(path)
-    was_named = latest.path == path
-    if was_named or latest.best_step is None or not latest.config().exports_best:
+    step = None if latest.path == path else _exported_step(latest)
+    if step is None or step == latest.step:
         return latest
-    return Checkpoint.open(Checkpoints(latest.path.parent).path(latest.best_step))
+    log.info("%s: using step %d, which is the one that the run exports", path, step)
+    return Checkpoint.open(Checkpoints(latest.path.parent).path(step))
+
+
+def _exported_step(latest: Checkpoint) -> int | None:
+    config = latest.config()
+    rows = RunFolder(latest.path.parents[1]).read_metrics()
+    if not rows:  # the checkpoints were moved without them
+        return latest.best_step if config.exports_best else latest.step
+    return choose_export(rows, _exportable_steps(latest), config)
+
+
+def _exportable_steps(latest: Checkpoint) -> list[int]:
+    """A checkpoint that was saved as a run broke off may be over the drift budget."""
+    indices = Checkpoints(latest.path.parent).indices()
+    intact = {step: index for step, index in indices.items() if index and step <= latest.step}
+    has_budget = bool(latest.config().drift_budget)
+    return [step for step, index in intact.items() if index["state"]["progress"]["assessed"] or not has_budget]
 
 
 def chosen_checkpoint(path: Path, step: int | Literal["best"] | None) -> Checkpoint:
     """That step of the last stage that has a checkpoint, or else the one that the run exports."""
-    if step is None:
-        return result_checkpoint(path)
     latest = _latest_of_any_stage(path)
     if latest.path == path:
-        raise InputError(f"--step has no effect, because {path} is one checkpoint; give the run's folder")
+        if step is not None:
+            raise InputError(f"--step has no effect, because {path} is one checkpoint; give the run's folder")
+        return latest
     checkpoints = Checkpoints(latest.path.parent)
     kept = f"{checkpoints.folder} holds these steps: {', '.join(map(str, checkpoints.steps()))}"
-    number = latest.best_step if step == "best" else step
-    if number is None:
-        raise InputError(f"--step best: this run did not rank its checkpoints; {kept}")
-    if number not in checkpoints.steps():
-        raise InputError(f"--step {step}: step {number} was not kept; {kept}")
-    return Checkpoint.open(checkpoints.path(number))
+    if step is None or step == "best":
+        number = _exported_step(latest) if step is None else _best_step(latest)
+        if number is None and step == "best":
+            raise InputError(f"--step best: this run did not rank its checkpoints; {kept}")
+        if not number:
+            raise InputError(
+                f"{path}: no kept step was found to be both sound and better than the start. Look at the report, and "
+                f"name a step with --step; {kept}"
+            )
+        step = number
+    if step not in checkpoints.steps():
+        raise InputError(f"--step {step}: step {step} was not kept; {kept}")
+    return Checkpoint.open(checkpoints.path(step))
+
+
+def _best_step(latest: Checkpoint) -> int | None:
+    rows = RunFolder(latest.path.parents[1]).read_metrics()
+    return choose_best(rows, _exportable_steps(latest), latest.config().max_kid) if rows else latest.best_step
 
 
 def _latest_of_any_stage(path: Path) -> Checkpoint:
@@ -64,17 +97,15 @@ def _latest_of_any_stage(path: Path) -> Checkpoint:
 
 
 def open_result(path: Path) -> Result:
-    if not (path / MANIFEST).exists():
+    if not (path / EXPORT_MANIFEST).exists():
         checkpoint = result_checkpoint(path)
         return Result(checkpoint.config(), lambda _model: checkpoint.result())
     return Result(exported_config(path, recorded_config(path)), partial(read_adapters, path))
 
 
 def recorded_config(export: Path) -> dict[str, Any]:
-    """The config that an export was trained with, with its paths in full where they are known."""
-    raw = read_manifest(export)["config"]
-    keys = {key for key, _ in locations(validate(Config, raw, str(export / MANIFEST)))}
-    return with_full_locations(raw, keys, export)
+    """The config that an export was trained with, with its private parts where they are known."""
+    return restored(read_manifest(export)["config"], export)
 
 
 def exported_config(export: Path, recorded: dict[str, Any]) -> Config:
@@ -85,14 +116,4 @@ def exported_config(export: Path, recorded: dict[str, Any]) -> Config:
         raw["model"] |= {"vae": None, "loras": []}  # which are part of it
         raw["unet"]["architecture"] = None
         raw["scheduler"] = {}
-    return validate(Config, raw, str(export / MANIFEST))
-
-
-def with_full_locations(node: Any, keys: Container[str], export: Path, key: str = "") -> Any:
-    """An export's config, as JSON, with the full location at each of `keys`."""
-    if isinstance(node, dict):
-        prefix = f"{key}." if key else ""
-        return {name: with_full_locations(value, keys, export, prefix + name) for name, value in node.items()}
-    if isinstance(node, list):
-        return [with_full_locations(item, keys, export, key) for item in node]
-    return full_location(key, node, export) if key in keys and isinstance(node, str) else node
+    return validate(Config, raw, str(export / EXPORT_MANIFEST))

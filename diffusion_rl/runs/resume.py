@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from diffusion_rl import redaction
-from diffusion_rl.config.base import is_resumable
-from diffusion_rl.config.data import FolderConfig
+from diffusion_rl.config.base import EXPORT_MANIFEST, is_resumable
 from diffusion_rl.config.loading import validate
 from diffusion_rl.config.stage import Config, RunConfig, Stage, as_json
 from diffusion_rl.errors import InputError
@@ -19,11 +18,13 @@ from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.delta import DeltaSource, Weights, describe_lora, lora_factors
 from diffusion_rl.models.weights.files import lora_files, read_lora
 from diffusion_rl.runs.checkpoints import INDEX, Checkpoint, Checkpoints
-from diffusion_rl.runs.export.files import MANIFEST, has_pipeline, read_manifest
+from diffusion_rl.runs.export.files import has_pipeline, read_manifest
 from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.runs.inputs import is_where_a_run_writes, run_folders
+from diffusion_rl.runs.legacy import with_stored_behaviour
 from diffusion_rl.runs.results import latest_checkpoint, open_result
 from diffusion_rl.trainers.base import find_trainer
+from diffusion_rl.trees import KeyPath, dotted
 
 log = redaction.logger(__name__)
 
@@ -52,7 +53,7 @@ def remaining_work(config: Config, resume: bool, overwrite: bool) -> RemainingWo
     stages = [_resumed(stage, checkpoint) for stage, checkpoint in zip(stages, checkpoints, strict=True)]
     first = _first_unfinished(stages, checkpoints)
     if checkpoints[first] is None:
-        if (earlier / MANIFEST).exists():
+        if (earlier / EXPORT_MANIFEST).exists():
             raise InputError(f"load.path: {earlier} is an export, which cannot be resumed; leave out load.resume")
         log.info("%s has no complete checkpoint yet, so it starts afresh", earlier / stages[first].name)
     handed_on = open_result(earlier / stages[first - 1].name).delta if first > 0 else _loaded_delta(config)
@@ -104,7 +105,7 @@ def _check_same_stages(config: Config, earlier: RunFolder) -> None:
 
 def _check_nothing_was_exported(folder: Path) -> None:
     export = RunFolder(folder).export
-    if (export / MANIFEST).exists():
+    if (export / EXPORT_MANIFEST).exists():
         raise InputError(
             f"{folder} has an export but no checkpoint, so resuming would train from the start and replace "
             f"{export}. Use --overwrite for that, or start a new run from the export"
@@ -114,10 +115,9 @@ def _check_nothing_was_exported(folder: Path) -> None:
 def _resumed(stage: Stage, checkpoint: Checkpoint | None) -> Stage:
     if checkpoint is None:
         return stage
-    stage, saved = keep_folder_layout(stage, checkpoint.config())
-    stage = keep_evaluation_sampler(stage, saved)
+    saved = checkpoint.config()
+    stage = with_stored_behaviour(stage, saved)
     check_resumable(saved, stage, find_trainer(stage.trainer_settings).settings, str(checkpoint.path))
-    _check_best_is_within_the_limit(stage, checkpoint)
     _check_budget_is_no_tighter(stage.drift_budget, saved.drift_budget)
     return stage
 
@@ -128,21 +128,6 @@ def _check_budget_is_no_tighter(budget: float | None, earlier: float | None) -> 
         raise InputError(
             f"trainer.drift_budget = {budget:g}: a resumed run may raise its budget, but not add or lower one. "
             "Start a new run, or weaken this one's result with `diffusion-rl export --scale`"
-        )
-
-
-def _check_best_is_within_the_limit(stage: Stage, latest: Checkpoint) -> None:
-    """The best checkpoint was chosen under the old `max_drift`, and is exported unless a better one comes."""
-    limit = stage.evaluate.max_drift if stage.evaluate else None
-    checkpoints = Checkpoints(latest.path.parent)
-    if not limit or not latest.best_step or latest.best_step not in checkpoints.steps():
-        return
-    drift = Checkpoint.open(checkpoints.path(latest.best_step)).index["state"]["progress"]["drift"]
-    if drift is None or drift > limit:
-        measured = "was not measured" if drift is None else f"is {drift:.4g}"
-        raise InputError(
-            f"evaluate.max_drift = {limit:g}: the drift of the best checkpoint so far, that of step "
-            f"{latest.best_step}, {measured}; keep the earlier limit, or start a new run"
         )
 
 
@@ -165,7 +150,7 @@ def _first_unfinished(stages: list[Stage], checkpoints: list[Checkpoint | None])
 def _has_exported(stage: Stage) -> bool:
     """Whether the stage has an export, made at its present length."""
     export = RunFolder(stage.output_dir).export
-    if not (export / MANIFEST).exists():
+    if not (export / EXPORT_MANIFEST).exists():
         return False
     saved = validate(Config, read_manifest(export)["config"], str(export)).train
     return saved.max_steps == stage.train.max_steps and saved.epochs == stage.train.epochs
@@ -179,7 +164,7 @@ def _load_path(config: Config) -> Path:
 
 
 def is_foreign_lora(path: Path) -> bool:
-    is_ours = (path / MANIFEST).exists() or (path / INDEX).exists() or path.name == "checkpoints"
+    is_ours = (path / EXPORT_MANIFEST).exists() or (path / INDEX).exists() or path.name == "checkpoints"
     return not is_ours and not RunFolder(path).holds_a_run and bool(lora_files(path))
 
 
@@ -213,13 +198,12 @@ def _foreign_lora(path: Path, model: DiffusionModel) -> Weights:
 
 
 class Difference(NamedTuple):
-    path: tuple[str | int, ...]
+    path: KeyPath
     old: Any
     new: Any
 
     def __str__(self) -> str:
-        key = ".".join(map(str, self.path))
-        return f"{key} was {json.dumps(self.old)[:80]}, and is now {json.dumps(self.new)[:80]}"
+        return f"{dotted(self.path)} was {json.dumps(self.old)[:80]}, and is now {json.dumps(self.new)[:80]}"
 
 
 def check_resumable(saved: RunConfig, current: RunConfig, trainer: BaseModel, source: str) -> None:
@@ -228,8 +212,8 @@ def check_resumable(saved: RunConfig, current: RunConfig, trainer: BaseModel, so
     `trainer` is the current trainer's settings, which for a plug-in are an instance of its own model.
     """
     declared = current.model_copy(update={"trainer": trainer})
-    before = _comparable(saved, _recorded_eta(saved))
-    now = _comparable(current, current.evaluation_sample.eta)
+    before = _comparable(saved)
+    now = _comparable(current)
     refused = [
         f"  {difference}" for difference in _differences(before, now) if not _may_change(declared, difference.path)
     ]
@@ -238,42 +222,15 @@ def check_resumable(saved: RunConfig, current: RunConfig, trainer: BaseModel, so
         raise InputError("\n".join([f"cannot resume {source} with changed settings:", *refused, advice]))
 
 
-def keep_evaluation_sampler(stage: Stage, saved: RunConfig) -> Stage:
-    """`stage`, evaluated with the `eta` that the saved run was, so that its scores stay comparable."""
-    if not (stage.evaluate and saved.evaluate) or stage.evaluate.sample.eta is not None:
-        return stage
-    eta = _recorded_eta(saved)
-    if eta == stage.evaluation_sample.eta:
-        return stage
-    sampler = stage.evaluate.sample.model_copy(update={"eta": eta})
-    return stage.model_copy(update={"evaluate": stage.evaluate.model_copy(update={"sample": sampler})})
-
-
-def keep_folder_layout(stage: Stage, saved: RunConfig) -> tuple[Stage, RunConfig]:
-    """Both configs with the layout that the saved run read its folder in, which was `plain` before the key existed."""
-    if not (isinstance(stage.data, FolderConfig) and isinstance(saved.data, FolderConfig)):
-        return stage, saved
-    saved_data = saved.data.with_defaults(layout="plain")
-    data = stage.data.with_defaults(layout=saved_data.layout)
-    return stage.model_copy(update={"data": data}), saved.model_copy(update={"data": saved_data})
-
-
-def _recorded_eta(saved: RunConfig) -> float:
-    """A run that was saved before `evaluate.sample` existed was evaluated with `sample.eta`."""
-    if saved.evaluate and "sample" not in saved.evaluate.model_fields_set:
-        return saved.sample.eta
-    return saved.evaluation_sample.eta
-
-
-def _comparable(config: RunConfig, evaluation_eta: float) -> dict[str, Any]:
+def _comparable(config: RunConfig) -> dict[str, Any]:
     """Every key, as it would be after saving and reading back."""
     values = Config.model_validate(as_json(config)).model_dump(mode="json")
     if config.evaluate:
-        values["evaluate"]["sample"]["eta"] = evaluation_eta
+        values["evaluate"]["sample"]["eta"] = config.evaluation_sample.eta
     return values
 
 
-def _differences(old: Any, new: Any, path: tuple[str | int, ...] = ()) -> Iterator[Difference]:
+def _differences(old: Any, new: Any, path: KeyPath = ()) -> Iterator[Difference]:
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for index, (before, after) in enumerate(zip(old, new, strict=True)):
             yield from _differences(before, after, (*path, index))
@@ -284,7 +241,7 @@ def _differences(old: Any, new: Any, path: tuple[str | int, ...] = ()) -> Iterat
         yield Difference(path, old, new)
 
 
-def _may_change(config: RunConfig, path: tuple[str | int, ...]) -> bool:
+def _may_change(config: RunConfig, path: KeyPath) -> bool:
     """Whether the key at `path`, or a section that holds it, is declared resumable."""
     if path == ("evaluate",):  # switched on or off
         return True

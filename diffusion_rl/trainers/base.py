@@ -21,6 +21,7 @@ from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.rewards.collection import Rewards
+from diffusion_rl.trees import KeyPath, map_leaves
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,9 @@ class Trainer(ABC):
     def prepare(self) -> None:
         """Open the data and check what can be checked. The model is on its device, with its starting weights."""
 
+    def begin(self) -> None:
+        """Called once the run is sure to start, so it may write files. The model still has its starting weights."""
+
     @abstractmethod
     def updates(self, step: int) -> Iterator[Update]:
         """The updates that follow the first `step`, without end."""
@@ -76,6 +80,9 @@ class Trainer(ABC):
 
     def after_step(self, lr: float) -> dict[str, float] | None:
         """Called after each update that was applied, before the EMA moves. It may return values to log."""
+
+    def end_update(self, step: int) -> None:
+        """Called when update number `step` has its final weights, whether it was applied or skipped."""
 
     def updates_per_epoch(self) -> float:
         return 1
@@ -105,20 +112,16 @@ class Trainer(ABC):
 
         It is called after every update, so a trainer with a large state should put off the copying.
         """
-        state = _copied(self.state_dict())
+        state = map_leaves(_copied, self.state_dict())
         return lambda: state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take what `state_dict` gave. Called after `prepare`."""
 
 
-def _copied(state: Any) -> Any:
-    """Unlike deepcopy, this also takes tensors that are part of a graph."""
-    if isinstance(state, Tensor):
-        return state.detach().clone()
-    if isinstance(state, dict):
-        return {name: _copied(value) for name, value in state.items()}
-    return [_copied(item) for item in state] if isinstance(state, list | tuple) else state
+def _copied(_path: KeyPath, value: Any) -> Any:
+    """A leaf of a state. Unlike deepcopy, this also takes tensors that are part of a graph."""
+    return value.detach().clone() if isinstance(value, Tensor) else value
 
 
 class FoundTrainer(NamedTuple):

@@ -121,6 +121,7 @@ class BranchSampler:
         for rows in chunks(range(len(forks)), self.sampler.batch_size):
             at = [positions[row] for row in rows]
             x0, noise = self.sampler.split(guided[rows], forks[list(rows)], at)
+            x0, noise = schedule.clipped(x0, noise, forks[list(rows)], self.sampler.times(at, x0.device))
             t_next = self.sampler.times([position + 1 for position in at], x0.device)
             noises = refreshed(noise, fresh[list(rows)].transpose(0, 1), self.trainer.fresh_noise)
             branches.append(schedule.add_noise(x0, noises, t_next).transpose(0, 1))

@@ -31,8 +31,6 @@ from diffusion_rl.functional.schedules import CoefficientPreservingFlow, FlowSch
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.sampler import Sampler, guide, initial_noise, path
-from diffusion_rl.models.weights.delta import trained_weights
-from diffusion_rl.models.weights.trainable import WeightCopy
 from diffusion_rl.trainers.base import Update
 from diffusion_rl.trainers.rewarded import Anchor, AnchorPoint
 from diffusion_rl.trainers.rollouts import Drawn, Group, PolicyTrainer, RolloutBatch
@@ -249,7 +247,6 @@ class DDPOTrainer(PolicyTrainer):
     Settings = DDPOConfig
     settings: DDPOConfig
     window_sampler: WindowSampler
-    reference: WeightCopy
 
     def prepare(self) -> None:
         super().prepare()
@@ -257,7 +254,6 @@ class DDPOTrainer(PolicyTrainer):
         self.sampler = Sampler(_with_flow_step(self.model.schedule, settings.flow_step), config.training_sample)
         self.window_sampler = WindowSampler(self.model, self.sampler, config.training_sample, settings, config.seed)
         self.policy_loss = PolicyLoss(settings, self.sampler, settings.is_on_policy(config))
-        self.reference = WeightCopy(trained_weights(self.model), offload=settings.kl_weight == 0)
 
     def updates(self, step: int) -> Iterator[Update]:
         window_size = self.window_sampler.window.size
@@ -281,7 +277,7 @@ class DDPOTrainer(PolicyTrainer):
 
     def _with_reference(self, replay: Replay) -> Iterator[Transitions]:
         # All of the starting model's steps are taken first, so that its weights are swapped in once.
-        with torch.no_grad(), self.reference.active():
+        with torch.no_grad(), self.start.active():
             references = [self._step(batch).to("cpu") for batch in replay]
         for batch, reference in zip(replay, references, strict=True):
             yield replace(batch, reference=reference.to(self.model.device))

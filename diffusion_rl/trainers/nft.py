@@ -47,12 +47,10 @@ class NFTTrainer(PolicyTrainer):
         super().prepare()
         self.old_policy = WeightCopy(trained_weights(self.model))
         self.trained_levels = max(1, int(self.sampler.steps * self.settings.timestep_fraction + 1e-9))
-        self.updates_begun = 0
 
     def updates(self, step: int) -> Iterator[Update]:
         size = self.config.train.batch_size * self.trained_levels
-        for done, batch in enumerate(self.rollouts.batches(step, self._draw), start=step):
-            self.updates_begun = done + 1
+        for batch in self.rollouts.batches(step, self._draw):
             terms = [(sample, position) for sample in batch.samples for position in self._positions(batch, sample)]
             micro_batches = map(partial(self._renoised, batch), chunks(terms, self.config.train.micro_batch_size))
             yield Update(micro_batches, size, batch.metrics, batch.histograms)
@@ -98,11 +96,9 @@ class NFTTrainer(PolicyTrainer):
             return self.anchor.added_to({"loss": loss}, batch.anchor, estimate)
         return {"loss": loss}
 
-    def after_step(self, lr: float) -> dict[str, float]:
-        logged = super().after_step(lr)
-        if self.updates_begun % self.updates_per_epoch() == 0:
-            self.old_policy.follow(min(self.settings.old_decay_rate * self.updates_begun, self.settings.old_decay))
-        return logged
+    def end_update(self, step: int) -> None:
+        if step % self.updates_per_epoch() == 0:
+            self.old_policy.follow(min(self.settings.old_decay_rate * step, self.settings.old_decay))
 
     def freeze_state(self) -> Callable[[], dict[str, Any]]:
         others = super().freeze_state()

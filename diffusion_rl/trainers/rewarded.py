@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,11 +25,10 @@ from diffusion_rl.models.weights.trainable import WeightCopy, network_parameters
 from diffusion_rl.rewards.base import fields_of
 from diffusion_rl.rewards.collection import Rewards
 from diffusion_rl.trainers.base import Trainer
-from diffusion_rl.training.budget import DriftBudget
 
 
 class Prompts:
-    """Where nothing needs prompts, there is one: the empty prompt."""
+    """The prompts to train on and to evaluate with. Where nothing needs any, there is one: the empty prompt."""
 
     def __init__(self, config: Stage, model: DiffusionModel, rewards: Sequence[RewardConfig]) -> None:
         self.seed = config.seed
@@ -85,14 +84,14 @@ class AnchorPoint(NamedTuple):
 class Anchor:
     """MSE between the current and the starting model's x0 predictions."""
 
-    def __init__(self, model: DiffusionModel, sampler: Sampler, weight: float) -> None:
+    def __init__(self, start: WeightCopy, sampler: Sampler, weight: float) -> None:
         self.weight = weight
         self.sampler = sampler
-        self.reference = WeightCopy(trained_weights(model))
+        self.start = start
 
     @torch.no_grad()
     def at(self, predict: Predictor, x: Tensor, positions: list[int]) -> AnchorPoint:
-        with self.reference.active():
+        with self.start.active():
             return AnchorPoint(x, positions, self.sampler.estimate(predict, x, positions))
 
     def added_to(self, terms: dict[str, Tensor], point: AnchorPoint, x0: Tensor) -> dict[str, Tensor]:
@@ -109,7 +108,8 @@ class RewardedTrainer(Trainer):
     prompts: Prompts
     sampler: Sampler
     anchor: Anchor | None = None
-    budget: DriftBudget | None = None
+    start: WeightCopy
+    """The weights before the first update."""
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return network_parameters(self.model, self.config.unet)
@@ -120,21 +120,13 @@ class RewardedTrainer(Trainer):
         self.sampler = Sampler(model.schedule, config.training_sample)
         self.rewards = Rewards(settings.rewards, model.device)
         self.rewards.check_prompts([*self.prompts.training, *self.prompts.evaluation])
-        if settings.drift_budget:
-            self.anchor = Anchor(model, self.sampler, weight=0.0)
-            self.budget = DriftBudget(settings, self.anchor, config, model, self.prompts, self.processes)
-        elif settings.anchor_weight:
-            self.anchor = Anchor(model, self.sampler, settings.anchor_weight)
+        self.start = WeightCopy(trained_weights(model), offload=not settings.needs_start_in_updates)
+        if settings.drift_budget or settings.anchor_weight:
+            self.anchor = Anchor(self.start, self.sampler, settings.anchor_weight)
 
     def guide(self, inputs: Inputs) -> GuidedModel:
         """The model as rollouts guide it."""
         return guide(self.model, self.config.training_sample, inputs, cache=True)
-
-    def lr_factor(self) -> float:
-        return self.budget.lr_factor if self.budget else 1.0
-
-    def after_step(self, lr: float) -> dict[str, float]:
-        return self.budget.hold() if self.budget else {}
 
     def fingerprints(self) -> dict[str, str]:
         fingerprints = {"the prompts": hash_texts(self.prompts.training)}
@@ -145,10 +137,3 @@ class RewardedTrainer(Trainer):
 
     def held_out(self, count: int) -> Iterator[Inputs]:
         yield self.prompts.held_out(count)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"budget": self.budget.state_dict()} if self.budget else {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.budget:
-            self.budget.load_state_dict(state["budget"])

@@ -101,7 +101,10 @@ class RolloutBatch:
 
 
 class Rollouts:
-    """Each process trains on the samples that it drew, so only rewards are exchanged."""
+    """Draws and scores an epoch's samples, and deals them out to its updates.
+
+    Each process trains on the samples that it drew, so only rewards are exchanged.
+    """
 
     def __init__(
         self,
@@ -216,6 +219,8 @@ class Rollouts:
 
 
 class PolicyTrainer(RewardedTrainer):
+    """A trainer that learns from the advantages of rollouts."""
+
     settings: PolicySettings
     rollouts: Rollouts
 
@@ -231,13 +236,10 @@ class PolicyTrainer(RewardedTrainer):
         return self.config.train.batch_size / self.settings.inner_epochs
 
     def freeze_state(self) -> Callable[[], dict[str, Any]]:
-        others = super().state_dict()
-        rollouts = self.rollouts.freeze_state()
-        return lambda: others | rollouts()
+        return self.rollouts.freeze_state()
 
     def state_dict(self) -> dict[str, Any]:
         return self.freeze_state()()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
         self.rollouts.load_state_dict(state)

@@ -101,6 +101,7 @@ class ImageBatch:
 
 class SupervisedTrainer(ImageTrainer):
     settings: SupervisedSettings
+    class_data: ImageData | None = None
 
     def caption_dropout(self) -> float:
         return 0.0
@@ -119,12 +120,14 @@ class SupervisedTrainer(ImageTrainer):
         self.training_loss = DenoisingLoss.for_training(settings, model.schedule, cache_prompts, self.caption_dropout())
         self.validation_loss = DenoisingLoss(settings.loss, cache_prompts)
 
+    def begin(self) -> None:
+        if self.settings.prior:
+            self.class_data = class_images(self.settings.prior, self.config, self.model, self.processes)
+
     def updates(self, step: int) -> Iterator[Update]:
         size = self.config.train.batch_size
         batches = self.data.batches(step, size, self.encoder.cache or ())
-        priors: Iterator[list[Example]] = repeat([])
-        if self.settings.prior:
-            priors = class_images(self.settings.prior, self.config, self.model, self.processes).batches(step, size)
+        priors = self.class_data.batches(step, size) if self.class_data else repeat([])
         for current in count(step):
             generators = generators_for(self.processes.shard(range(size)), self.config.seed, "train", current)
             self.timesteps.begin_update()

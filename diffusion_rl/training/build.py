@@ -9,9 +9,10 @@ from pydantic import BaseModel
 from torch import nn
 
 from diffusion_rl import redaction
+from diffusion_rl.config.base import EXPORT_MANIFEST
 from diffusion_rl.config.data import WebDatasetConfig
 from diffusion_rl.config.stage import RunConfig, Stage
-from diffusion_rl.config.trainers import CustomTrainerConfig, RewardedSettings
+from diffusion_rl.config.trainers import RewardedSettings
 from diffusion_rl.data.shards.dataset import check_pipes
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import seeded
@@ -31,9 +32,9 @@ from diffusion_rl.models.weights.delta import (
     trained_weights,
 )
 from diffusion_rl.models.weights.files import read_embedding
-from diffusion_rl.parallel.precision import choose_dtype, store_frozen_layers
+from diffusion_rl.parallel.precision import choose_dtype
 from diffusion_rl.parallel.strategy import Parallel
-from diffusion_rl.runs.export.files import MANIFEST, read_adapters
+from diffusion_rl.runs.export.files import read_adapters
 from diffusion_rl.trainers.base import Trainer, find_trainer
 
 log = redaction.logger(__name__)
@@ -60,7 +61,7 @@ def check_commands(config: RunConfig, allow_pipe: bool) -> None:
 def configured_delta(config: RunConfig, model: DiffusionModel) -> Weights:
     """What the `model` section adds to the checkpoint: an export's own adapters, and `embeddings`."""
     delta: Weights = {}
-    if config.model.pretrained and Path(config.model.pretrained, MANIFEST).exists():
+    if config.model.pretrained and Path(config.model.pretrained, EXPORT_MANIFEST).exists():
         delta = read_adapters(Path(config.model.pretrained), model)
     for path in config.model.embeddings:
         embedding = read_embedding(Path(path), lambda name: any(clip.is_word(name) for clip in model.text.values()))
@@ -93,8 +94,6 @@ def prepare_trainer(
     check_settings(model, config.training_sample)
     check_settings(model, config.evaluation_sample)
     fingerprints = base_fingerprints(config, model)
-    if isinstance(config.trainer, CustomTrainerConfig):  # which may run the model before it is placed
-        store_frozen_layers(model.denoiser.network, torch.float32)
     loaded = source(model)
     with seeded(config.seed, "adapters"):
         apply_delta(model, loaded)

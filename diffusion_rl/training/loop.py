@@ -1,11 +1,11 @@
-"""The training loop, which every trainer runs on."""
+"""The training loop, which every trainer runs on: update, hold the budget, look, save."""
 
 import math
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -14,113 +14,158 @@ from diffusion_rl.errors import DivergedError, InputError, RunError
 from diffusion_rl.parallel.processes import PeerError, Processes
 from diffusion_rl.parallel.signals import Stopped, handling_signals, interruptible, received_signal
 from diffusion_rl.trainers.base import Update, accumulate
-from diffusion_rl.training.looks import Assessment, Hook
-from diffusion_rl.training.state import Recorder, TrainingState
+from diffusion_rl.training.exports import Exports
+from diffusion_rl.training.looks import Looks
+from diffusion_rl.training.recorder import Recorder
+from diffusion_rl.training.state import TrainingState
 from diffusion_rl.training.timetable import Timetable
 
 log = redaction.logger(__name__)
-
 
 MAX_BAD_UPDATES = 5
 
 
 @dataclass
 class Loop:
-    """Updates the weights. All that only looks at the model is in the hooks."""
+    """Trains to the end, and exports. A signal or a failure saves the last finished update."""
 
     state: TrainingState
     timetable: Timetable
+    looks: Looks
+    exports: Exports
     recorder: Recorder
-    hooks: Sequence[Hook]
     processes: Processes
     bad_updates: int = 0
     """How many of the latest updates were not finite."""
 
     def run(self) -> None:
-        """Train to the end, and let the hooks finish. A signal or a failure saves the last finished update."""
-        for hook in self.hooks:
-            hook.start(self.state.progress)
-        try:
-            self.state.mark_finished()
-        except Exception as error:  # a plug-in may have no state yet
-            log.info("the trainer has no state to save until its first update has ended (%r)", error)
-        with self.recorder.tracking(self.state.progress, self.timetable.total):
+        self.state.mark_finished()
+        with self.recorder.recording(self.state.progress, self.timetable.total):
             with handling_signals(), saving_on_failure(self.state, self.recorder, self.processes):
                 self._train()
-            for hook in self.hooks:
-                hook.finish(self.state.progress)
+            self.exports.hand_over()
         self.processes.wait()
 
     def _train(self) -> None:
-        updates = self.state.trainer.updates(self.state.progress.step)
-        if not self.state.progress.assessed:
-            self._assess()
-        while self.state.progress.step < self.timetable.last_step:
-            self._update(updates)
+        progress = self.state.progress
+        updates = self.state.trainer.updates(progress.step)
+        self._finish_first_step()
+        while progress.step < self.timetable.last_step:
+            histograms = self._update(updates)
+            self._hold_budget(histograms)
             self._check_bad_updates(MAX_BAD_UPDATES)
-            self._assess()
+            self._look_and_save()
+
         self._check_bad_updates(1)
         self.state.check_health(with_gradient=True)  # no later update will show whether these weights can train
         self.recorder.save(self.state)
-        self.recorder.trust_latest_checkpoint()
         if signal := self.processes.first(received_signal()):  # or the next stage would start
             raise Stopped(signal)
 
-    def _update(self, updates: Iterator[Update]) -> None:
+    def _finish_first_step(self) -> None:
+        """Look at the starting model, or finish the step at which a resumed run was broken off."""
+        progress = self.state.progress
+        self.looks.stop_if_over_limit(progress.step)
+        if progress.pending:
+            self._hold_budget({})
+        has_become_the_last = progress.step >= self.timetable.last_step and self.looks.is_unjudged(progress.step)
+        if not progress.assessed or has_become_the_last:
+            progress.assessed = False
+            self._look_and_save()
+
+    def _update(self, updates: Iterator[Update]) -> dict[str, list[float]]:
+        """Take one optimiser step, and return the update's histograms."""
+        state, progress = self.state, self.state.progress
         started = time.perf_counter()
         with interruptible():
             update = next(updates)
-            own_terms = accumulate(self.state.trainer, update, self.state.optimizer.backward)
+            own_terms = accumulate(state.trainer, update, state.optimizer.backward)
         metrics = self.processes.sum(own_terms)
+        loss_is_finite = math.isfinite(metrics["loss"])
 
-        with self.state.changing():
-            metrics |= self._apply(loss_is_finite=math.isfinite(metrics["loss"]))
-            self.state.progress.advance(time.perf_counter() - started)
-        self.recorder.log(self.state.progress, metrics | update.metrics, update.histograms)
-        if math.isfinite(metrics["loss"] + metrics["grad_norm"]):
-            self.recorder.trust_latest_checkpoint()
+        lr = self.timetable.lr(progress.step) * state.trainer.lr_factor()
+        if state.budget:
+            lr *= state.budget.controller.lr_factor
+        with state.changing():
+            step = state.optimizer.step(lr, loss_is_finite)
+            metrics |= {"lr": lr, "grad_norm": step.gradient_norm} | update.metrics
+            if step.was_applied:
+                metrics |= state.trainer.after_step(lr) or {}
+            state.pulled = None
+            progress.step += 1
+            progress.seconds += time.perf_counter() - started
+            progress.pending = {"metrics": metrics, "was_applied": step.was_applied}
+            progress.assessed = False
 
-    def _apply(self, loss_is_finite: bool) -> dict[str, float]:
-        state = self.state
-        lr = self.timetable.lr(state.progress.step) * state.trainer.lr_factor()
-        step = state.optimizer.step(lr, loss_is_finite)
-        metrics = {"lr": lr, "grad_norm": step.gradient_norm}
         if step.was_applied:
             self.bad_updates = 0
-            if isinstance(logged := state.trainer.after_step(lr), dict):
-                metrics |= logged
-            if state.ema:
-                metrics["ema_decay"] = state.ema.update(state.optimizer.updates_applied)
+            self.recorder.prune_checkpoints()
         elif not (loss_is_finite and state.optimizer.is_finding_scale):
             self.bad_updates += 1
-            log.warning("update %d was not finite, and is skipped", state.progress.step + 1)
-        return metrics
+            log.warning("update %d was not finite, and is skipped", progress.step)
+        return update.histograms
+
+    def _hold_budget(self, histograms: dict[str, list[float]]) -> None:
+        """Pull the weights back if they are over the budget, let the EMA follow them, and log the update."""
+        state, progress, budget = self.state, self.state.progress, self.state.budget
+        assert progress.pending
+        metrics, was_applied = progress.pending["metrics"], progress.pending["was_applied"]
+        started = time.perf_counter()
+        # Drawing may run out of memory, so it comes before anything changes.
+        check = None
+        if budget and was_applied and budget.is_due(state.optimizer.updates_applied):
+            check = budget.check()
+
+        with state.changing():
+            if budget and was_applied:
+                metrics |= budget.hold(check)
+            state.trainer.end_update(progress.step)
+            if state.ema and was_applied:
+                metrics["ema_decay"] = state.ema.update(state.optimizer.updates_applied)
+            progress.seconds += time.perf_counter() - started
+            progress.pending = None
+        self.recorder.log(progress, metrics, histograms)
 
     def _check_bad_updates(self, limit: int) -> None:
         if self.bad_updates >= limit:
             when = "the last update" if self.bad_updates == 1 else f"{self.bad_updates} updates in a row"
             raise DivergedError(f"the loss or gradient was not finite in {when}")
 
-    def _assess(self) -> None:
-        """The hooks see the averaged weights and draw from derived seeds, so they change no result."""
-        # They work on a copy of the progress, so that an assessment that is broken off leaves no trace.
-        assessment = Assessment(replace(self.state.progress, assessed=True))
-        with self.state.averaged(), torch.no_grad(), interruptible():
-            for hook in self.hooks:
-                hook.assess(assessment)
-        self.processes.wait()
+    def _look_and_save(self) -> None:
+        """Do whatever is due at this step. None of it changes how training goes on."""
+        state, progress = self.state, self.state.progress
+        due = self.timetable.due(progress.step)
+        save_is_overdue = self.timetable.saves_by_the_clock and self.processes.from_main(self.recorder.saving.is_due)
+        if not (due or save_is_overdue):
+            return
 
-        self.state.progress = assessment.progress
-        if assessment.scores:
-            self.recorder.log(assessment.progress, assessment.scores)
-        step = assessment.progress.step
-        if self.timetable.is_due("save", step):
-            self.recorder.save(self.state)
-        elif assessment.is_best:
-            is_extra = assessment.progress.best_by_watch and step < self.timetable.last_step
-            self.recorder.save(self.state, is_extra)
-        for hook in self.hooks:
-            hook.publish(assessment)
+        with interruptible():
+            scores = self._hold_result()
+            with state.showing_result(), torch.no_grad():
+                look = self.looks.look(progress.step, due)
+        self.processes.wait()
+        progress.assessed = True
+        if look.is_best:
+            progress.best_step = progress.step
+        if scores or look.scores:
+            self.recorder.log(progress, scores | look.scores)
+
+        is_last = progress.step >= self.timetable.last_step
+        if "save" in due or look.is_best or save_is_overdue:
+            self.recorder.save(state, is_extra=not ("save" in due or is_last))
+        if "snapshot" in due:
+            self.exports.snapshot()
+        if not is_last:
+            self.recorder.write_report()
+
+    def _hold_result(self) -> dict[str, float]:
+        """Bring the weights that are shown and saved within the budget, unless this step's own check has done so."""
+        state, budget = self.state, self.state.budget
+        if budget is None or state.progress.step == 0 or not (state.ema or budget.unchecked_updates):
+            return {}
+        check = budget.check(state.ema)
+        state.pulled = check.pulled
+        return {"drift": budget.drift(check.held)}
 
 
 @contextmanager

@@ -1,27 +1,23 @@
-"""The exponential moving average of the trained weights."""
+"""All that changes as a run trains, and how it is checked, saved and restored."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from diffusion_rl.config.stage import Stage, as_json
 from diffusion_rl.config.train import EmaConfig
 from diffusion_rl.errors import DivergedError
 from diffusion_rl.functional.rates import ema_warmup_decay
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.trainable import WeightCopy
-from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.parallel.strategy import copy_into, is_sharded
-from diffusion_rl.runs.checkpoints import START, Checkpoint, Checkpoints, TrainedWeights
-from diffusion_rl.runs.folder import RunFolder
+from diffusion_rl.runs.checkpoints import Checkpoint, TrainedWeights
 from diffusion_rl.trainers.base import Trainer
+from diffusion_rl.training.budget import DriftBudget
 from diffusion_rl.training.optimizer import Optimizer
-from diffusion_rl.training.trackers import Tracker
 
 # Users load exports in half precision, where anything larger is infinite.
 _LARGEST_WEIGHT = torch.finfo(torch.float16).max
@@ -30,6 +26,8 @@ _LARGEST_OUTPUT = 30
 
 
 class Ema(WeightCopy):
+    """The exponential moving average of the trained weights."""
+
     def __init__(self, parameters: Mapping[str, nn.Parameter], config: EmaConfig) -> None:
         super().__init__(parameters)
         self.config = config
@@ -49,17 +47,15 @@ class Progress:
     seconds: float = 0.0
     """Spent on rollouts, rewards, data and updates; not on previews, evaluation or saving."""
     best_step: int | None = None
-    best_score: float | None = None
-    best_by_watch: bool = False
-    drift: float | None = None
+    pending: dict[str, Any] | None = None
+    """The `metrics` of this step's update and whether it `was_applied`, until the budget and the EMA have acted."""
     assessed: bool = False
-    """Whether this step's validation, evaluation and preview are done."""
+    """Whether this step's result has been held to the budget and looked at."""
     tracker_id: str | None = None
 
-    def advance(self, seconds: float) -> None:
-        self.step += 1
-        self.seconds += seconds
-        self.assessed = False
+    @property
+    def position(self) -> tuple[int, bool, bool]:
+        return self.step, self.pending is None, self.assessed
 
 
 @dataclass
@@ -67,6 +63,9 @@ class TrainingState:
     trainer: Trainer
     optimizer: Optimizer
     ema: Ema | None
+    budget: DriftBudget | None = None
+    pulled: WeightCopy | None = None
+    """This step's result, if that had to be pulled back within the budget. Training goes on without it."""
     progress: Progress = field(default_factory=Progress)
     can_roll_back: bool = False
     """False while an update is being applied, when the weights may be neither the old ones nor the new."""
@@ -102,30 +101,41 @@ class TrainingState:
             with self.ema.active():
                 check_health(self.trainer.model, self.optimizer)
 
-    def averaged(self) -> AbstractContextManager[None]:
-        """Let the model compute with the EMA, if there is one."""
-        return self.ema.active() if self.ema else nullcontext()
+    @property
+    def result(self) -> WeightCopy | None:
+        """The weights that are looked at and exported, unless they are the model's own."""
+        return self.pulled or self.ema
+
+    def showing_result(self) -> AbstractContextManager[None]:
+        return self.result.active() if self.result else nullcontext()
 
     def weights(self) -> TrainedWeights:
         """As this process holds them, which may be in shards."""
-        return TrainedWeights(dict(self.optimizer.named), self.ema.values if self.ema else None)
+        return TrainedWeights(dict(self.optimizer.named), self.result.values if self.result else None)
 
     def state_dict(self) -> dict[str, Any]:
         """All but the weights. Every process must call this."""
-        return {
+        state = {
             "progress": asdict(self.progress),
             "optimizer": self.optimizer.state_dict(),
             "trainer": self._trainer_state(),
         }
+        if self.budget:
+            state["budget"] = self.budget.state_dict()
+        if self.ema and self.pulled:  # otherwise the result is the EMA
+            state["ema"] = self.ema.values
+        return state
 
     @torch.no_grad()
     def restore(self, checkpoint: Checkpoint) -> None:
         weights = checkpoint.trained_weights()
         for name, parameter in self.optimizer.named.items():
             copy_into(parameter, weights.raw[name])
-        if self.ema and weights.average:
-            self.ema.load(weights.average)
         state = checkpoint.state(mapped=self.optimizer.parallel.is_sharded)
+        if self.ema:
+            self.ema.load(state.get("ema") or weights.result)
+        if self.budget:
+            self.budget.load_state_dict(state["budget"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.trainer.load_state_dict(state["trainer"])
         self.progress = Progress(**state["progress"])
@@ -147,82 +157,3 @@ def check_health(model: DiffusionModel, optimizer: Optimizer, with_gradient: boo
                 raise DivergedError(f"the model has diverged: its output has reached {size.detach():.3g}")
             if size.requires_grad and not optimizer.has_finite_gradient(size):
                 raise DivergedError("the model has diverged: its gradient is not finite")
-
-
-class Recorder:
-    """Every process calls it, and the first one writes."""
-
-    def __init__(
-        self, config: Stage, folder: RunFolder, tracker: Tracker, fingerprints: dict[str, str], processes: Processes
-    ) -> None:
-        self.config = config
-        self.folder = folder
-        self.checkpoints = Checkpoints(folder.checkpoints)
-        self.tracker = tracker
-        self.fingerprints = fingerprints
-        self.processes = processes
-        self._saved: Progress | None = None
-        self._trusted_step: int | None = None
-        self._latest_is_trusted = False
-
-    def resumed_from(self, progress: Progress) -> None:
-        self._saved = replace(progress)
-        self._trusted_step = progress.step
-
-    @contextmanager
-    def tracking(self, progress: Progress, total: int) -> Iterator[None]:
-        self.tracker.start(progress.step, total, progress.tracker_id)
-        progress.tracker_id = self.tracker.run_id
-        try:
-            yield
-        except BaseException:
-            self.tracker.close(failed=True)
-            raise
-        self.tracker.close()
-
-    def log(
-        self, progress: Progress, metrics: Mapping[str, float], histograms: Mapping[str, list[float]] | None = None
-    ) -> None:
-        if self.processes.is_main:
-            row = {"seconds": round(progress.seconds, 3), **metrics}
-            self.folder.append_metrics(progress.step, row)
-            self.tracker.log(progress.step, row, histograms or {})
-
-    def save(self, state: TrainingState, is_extra: bool = False) -> Path:
-        """Write a checkpoint, unless this very state has one, and return its path. A diverged model is refused.
-
-        An extra one is kept only while it is the best or the latest.
-        """
-        state.check_health()
-        progress = state.progress
-        path = self.checkpoints.path(progress.step)
-        if self._saved and (self._saved.step, self._saved.assessed) == (progress.step, progress.assessed):
-            return path
-        index = {"step": progress.step, "best_step": progress.best_step, "config": as_json(self.config)}
-        index |= {"fingerprints": self.fingerprints, "is_extra": is_extra}
-        self.checkpoints.save(index, state.weights(), state.state_dict(), state.optimizer.parallel)
-        if self.processes.is_main:
-            files = [*self.folder.ledger.owned().intersection(path.iterdir()), self.folder.checkpoints / START]
-            by_name = {file.relative_to(self.folder.path).as_posix(): file for file in files}
-            self.tracker.log_checkpoint(progress.step, by_name)
-        self.processes.wait()  # the others learn here if the writing failed
-        self._saved = replace(progress)
-        self._latest_is_trusted = False
-        return path
-
-    def trust_latest_checkpoint(self) -> None:
-        """Training has gone on from it with finite values, or has ended there. Only now may older ones go."""
-        if self._saved is None or self._latest_is_trusted:
-            return
-        self._trusted_step = self._saved.step
-        self._latest_is_trusted = True
-        if self.processes.is_main:
-            self.checkpoints.rotate(self.config.train.keep_checkpoints)
-
-    def set_aside_unproven(self) -> Path | None:
-        """After a divergence, let resuming find the last trusted checkpoint, and return the one that it will find."""
-        if self._trusted_step is None:
-            return self.checkpoints.path(self._saved.step) if self._saved else None
-        if self.processes.is_main:
-            self.checkpoints.set_aside_after(self._trusted_step)
-        return self.checkpoints.path(self._trusted_step)

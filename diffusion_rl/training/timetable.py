@@ -9,6 +9,8 @@ from diffusion_rl.trainers.base import Trainer
 
 Event = Literal["save", "preview", "validate", "evaluate", "watch", "snapshot"]
 
+LOOKS: tuple[Event, ...] = ("preview", "validate", "evaluate", "watch")
+
 _ROUNDING = 1e-9
 _USUAL_INTERVAL = 100
 
@@ -29,12 +31,15 @@ class Timetable:
         save_every = updates(train.save_every_steps, train.save_every_epochs)
         if train.save_every_samples:
             save_every = train.save_every_samples / trainer.samples_per_update()
+        self.saves_by_the_clock = save_every is None
         self.intervals: dict[Event, float | None] = {
             "save": save_every or _USUAL_INTERVAL,
-            "preview": updates(train.preview_every_steps, train.preview_every_epochs) or math.ceil(self.total / 5),
             "validate": updates(train.validate_every_steps, train.validate_every_epochs) or _USUAL_INTERVAL,
             "snapshot": updates(train.export_every_steps, train.export_every_epochs),
         }
+        if config.sample.previews:
+            preview_every = updates(train.preview_every_steps, train.preview_every_epochs)
+            self.intervals["preview"] = preview_every or math.ceil(self.total / 5)
         if config.evaluate:
             self.intervals["evaluate"] = updates(config.evaluate.every_steps, config.evaluate.every_epochs)
 
@@ -58,6 +63,11 @@ class Timetable:
             return False
         return int(step / every + _ROUNDING) > int((step - 1) / every + _ROUNDING)
 
-    def is_due_or_an_end(self, event: Event, step: int) -> bool:
-        """As `is_due`, and also at the run's start and at its end."""
-        return step == 0 or step >= self.last_step or self.is_due(event, step)
+    def due(self, step: int) -> set[Event]:
+        """The events that follow update number `step`. Every kind of look is also due at the start and at the end."""
+        events = {event for event in self.intervals if self.is_due(event, step)}
+        if step == 0 or step >= self.last_step:
+            events.update(LOOKS)
+        if "evaluate" in events:  # so that a step that the evaluation favours is checked for collapse
+            events.add("watch")
+        return events

@@ -28,7 +28,7 @@ from diffusion_rl.data.examples import (
 )
 from diffusion_rl.data.images import Buckets
 from diffusion_rl.data.shards.embeddings import Embeddings, MissingEmbeddingError
-from diffusion_rl.data.shards.tars import READ_ERRORS, BadEndError, CaptionReader, Sample, count_images, read_samples
+from diffusion_rl.data.shards.tars import READ_ERRORS, BadEndError, CaptionReader, TarSample, count_images, read_tar
 from diffusion_rl.data.shards.transfer import is_local, is_pipe, why_missing
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import derive_seed
@@ -74,12 +74,12 @@ class Shards:
             self._refuse_if_too_many(checked)
             log.warning("%s", self._describe_missing(checked))
 
-    def read(self, url: str, captions: CaptionReader | None) -> Iterator[Sample]:
+    def read(self, url: str, captions: CaptionReader | None) -> Iterator[TarSample]:
         """Yield a shard's samples. A missing or damaged shard ends with one sample that has an error."""
         name = redact_location(url)
         is_empty = True
         try:
-            for sample in read_samples(url, captions):
+            for sample in read_tar(url, captions):
                 is_empty = False
                 yield sample
         except READ_ERRORS as error:
@@ -88,11 +88,11 @@ class Shards:
             if isinstance(error, FileNotFoundError) or (is_pipe(url) and is_empty):
                 self.missing[url] = reason
                 self._refuse_if_too_many(self.total)
-                yield Sample(Example(name, error=f"{name}, which is missing: {reason}"))
+                yield TarSample(Example(name, error=f"{name}, which is missing: {reason}"))
             else:
                 damage = Example(name, error=f"the rest of {name}, which is damaged: {reason}")
                 # A bad end interrupts no member, so it leaves the order of the samples as it is.
-                yield Sample(damage, takes_a_place=not isinstance(error, BadEndError))
+                yield TarSample(damage, takes_a_place=not isinstance(error, BadEndError))
 
     def fingerprint(self) -> str:
         """Hash each local shard's size and its start, and the number of remote ones."""
@@ -288,7 +288,7 @@ class StreamedData(ImageData):
             elif sample.example.error:
                 tally.add_error(sample.example.error)
 
-    def _with_conditions(self, sample: Sample, url: str) -> Example:
+    def _with_conditions(self, sample: TarSample, url: str) -> Example:
         """Give the example its caption and embedding, or an error if it lacks one that is needed."""
         example = sample.example
         if example.error:

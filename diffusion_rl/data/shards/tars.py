@@ -35,7 +35,7 @@ _END_MARKER_BYTES = 2 * tarfile.BLOCKSIZE
 _LARGEST_RECORD_BYTES = 2**22
 
 
-class Sample(NamedTuple):
+class TarSample(NamedTuple):
     example: Example
     key: str = ""
     npy: bytes | None = None
@@ -66,7 +66,7 @@ class BadEndError(tarfile.ReadError):
     """Every member was read, but the tar does not end as a whole one does."""
 
 
-def read_samples(url: str, captions: CaptionReader | None) -> Iterator[Sample]:
+def read_tar(url: str, captions: CaptionReader | None) -> Iterator[TarSample]:
     """Yield the samples of a shard. A missing or damaged shard raises one of READ_ERRORS."""
     unpaired: set[str] = set()
     for files in chain.from_iterable(map(_samples_among, _grouped(url))):
@@ -80,7 +80,7 @@ def read_samples(url: str, captions: CaptionReader | None) -> Iterator[Sample]:
                 raise InputError(f"{name}: its image and caption are not next to each other; use tar --sort=name")
             unpaired.add(key)
         example = Example(name, image or b"", mask_content=_picture(files, "mask."))
-        yield Sample(_checked(example, files, captions), key, files.get("npy"))
+        yield TarSample(_checked(example, files, captions), key, files.get("npy"))
 
 
 def count_images(path: str) -> int:

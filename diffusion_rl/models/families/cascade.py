@@ -1,5 +1,6 @@
 """The image-embedding decoder of DALL-E 2 (Ramesh et al. 2022): a UNet that sees an embedding, then upsamplers."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,8 @@ from diffusers import UNet2DConditionModel, UNet2DModel
 from torch import Tensor
 from torchvision.transforms.v2.functional import gaussian_blur
 
-from diffusion_rl.config.loading import full_location
 from diffusion_rl.config.model import CascadeArchitecture
+from diffusion_rl.config.public import restored
 from diffusion_rl.config.sections import Sections
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import uniform
@@ -115,9 +116,9 @@ def load(source: Source, config: Sections) -> DiffusionModel:
     unets = [source.component(UNet2DConditionModel, "unet_0")]
     unets += [source.component(UNet2DModel, f"unet_{number}") for number in range(1, count)]
     settings = {name: index[name] for name in _SETTINGS}
-    if settings["image_encoder"]:
-        key = "unet.architecture.image_encoder"
-        settings["image_encoder"] = full_location(key, settings["image_encoder"], Path(source.name))
+    if encoder := settings["image_encoder"]:
+        whole = restored({"unet": {"architecture": {"image_encoder": encoder}}}, Path(source.name))
+        settings["image_encoder"] = os.path.expanduser(whole["unet"]["architecture"]["image_encoder"])
     return _chained(unets, resolve_scheduler(source.scheduler(), config.scheduler), settings)
 
 

@@ -76,11 +76,16 @@ def _ensure_lora(model: DiffusionModel, name: str, config: LoraConfig) -> None:
 
 
 class WeightCopy:
-    """Starts equal to `parameters`. With `offload` it waits in CPU memory, which suits a copy that is seldom used."""
+    """A second set of values for `parameters`, such as an EMA or the starting weights.
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], offload: bool = False) -> None:
+    It starts equal to `values`, or else to the parameters. With `offload` it waits in CPU memory.
+    """
+
+    def __init__(
+        self, parameters: Mapping[str, nn.Parameter], offload: bool = False, values: Mapping[str, Tensor] | None = None
+    ) -> None:
         self.parameters = dict(parameters)
-        self.values: Weights = {name: _copy(parameter, offload) for name, parameter in parameters.items()}
+        self.values: Weights = {name: _copy((values or parameters)[name], offload) for name in parameters}
         sharded = [name for name, parameter in parameters.items() if is_sharded(parameter)]
         self._shards = OtherWeights([parameters[name] for name in sharded], [self.values[name] for name in sharded])
         self._whole = {name: parameter for name, parameter in parameters.items() if not is_sharded(parameter)}
@@ -98,15 +103,19 @@ class WeightCopy:
             for name, parameter in self._whole.items():
                 parameter.data = own[name]
 
-    @torch.no_grad()
     def follow(self, decay: float) -> None:
         """copy = decay copy + (1 - decay) parameters."""
-        torch._foreach_lerp_(_own_parts(self.values), _own_parts(self.parameters), 1 - decay)
+        self.shrink_towards(self.parameters, decay)
 
     @torch.no_grad()
-    def attract(self, share: float) -> None:
-        """parameters = copy + share (parameters - copy)."""
-        torch._foreach_lerp_(_own_parts(self.parameters), _own_parts(self.values), 1 - share)
+    def shrink_towards(self, target: Mapping[str, Tensor], share: float) -> None:
+        """copy = target + share (copy - target)."""
+        targets = [own_part(target[name]) for name in self.values]
+        torch._foreach_lerp_(_own_parts(self.values), targets, 1 - share)
+
+    @torch.no_grad()
+    def write_to_parameters(self) -> None:
+        torch._foreach_copy_(_own_parts(self.parameters), _own_parts(self.values))
 
     def load(self, weights: Weights) -> None:
         for name, value in self.values.items():

@@ -14,6 +14,7 @@ from diffusion_rl.config.base import is_safetensors
 from diffusion_rl.config.data import PromptsConfig
 from diffusion_rl.config.stage import RunConfig
 from diffusion_rl.config.trainers import RewardedSettings
+from diffusion_rl.evaluation.best import Row, describe_choice, looks_by_step
 from diffusion_rl.io.hub import Repository
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.schedulers import is_flow
@@ -23,8 +24,8 @@ from diffusion_rl.models.weights.delta import Weights, is_lora, is_token
 from diffusion_rl.runs import layout
 from diffusion_rl.runs.export.files import has_pipeline, read_manifest
 from diffusion_rl.runs.export.public import markdown, public, python, trigger_words
-from diffusion_rl.runs.folder import Sample
-from diffusion_rl.runs.history import Row, drifts, gains
+from diffusion_rl.runs.history import drift_of, gain_of, named_gains
+from diffusion_rl.runs.previews import Sample
 
 _DTYPE = "dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32"
 
@@ -47,7 +48,7 @@ def write_card(
     step = manifest["step"]
     scale = manifest["scale"]
     # The run measured its own steps, and never a blend.
-    measured = [row for row in metrics if row["step"] == step and scale == 1]
+    look = looks_by_step(metrics).get(step, {}) if scale == 1 else {}
 
     pictures = []
     for sample, file in zip(samples, layout.CARD_PICTURES, strict=False):
@@ -65,8 +66,10 @@ def write_card(
         scale=scale,
         words=words,
         pictures=pictures,
-        gain=next(iter(gains(measured)), None),
-        drift=next(iter(drifts(measured)), None),
+        choice=describe_choice(metrics, step, config.max_kid),
+        gain=gain_of(look),
+        gains={public(name): gain for name, gain in named_gains(look).items()},
+        drift=drift_of(look),
         snippet=snippet(export, config, model, _example_prompt(config, words, pictures)),
     )
     (export / layout.CARD).write_text(text, encoding="utf-8", errors="replace")

@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from diffusion_rl.config.base import shareable
+from diffusion_rl.config.base import EXPORT_MANIFEST
 from diffusion_rl.config.parsing import read_json
+from diffusion_rl.config.public import publishable, shareable_values
 from diffusion_rl.config.stage import RunConfig, as_json
 from diffusion_rl.errors import InputError
 from diffusion_rl.models.loading import load_model
@@ -17,9 +18,7 @@ from diffusion_rl.models.weights.delta import Weights, apply_delta, is_lora, is_
 from diffusion_rl.models.weights.files import read_lora
 from diffusion_rl.models.weights.lora import merge_lora
 from diffusion_rl.runs.export.public import kohya_metadata
-from diffusion_rl.runs.layout import EXPORT_MANIFEST
 
-MANIFEST = EXPORT_MANIFEST
 FORMAT_VERSION = 1
 
 
@@ -56,9 +55,9 @@ def write_export(
         "step": step,
         "scale": scale,
         "lora_is_merged": merges_lora,
-        "config": shareable(as_json(config)),
+        "config": publishable(as_json(config)),
     }
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
+    (folder / EXPORT_MANIFEST).write_text(json.dumps(manifest, indent=2))
 
 
 def _write_pipeline(config: RunConfig, delta: Weights, folder: Path) -> None:
@@ -81,7 +80,7 @@ def _write_pipeline(config: RunConfig, delta: Weights, folder: Path) -> None:
         _remove_local_paths(folder / name)
         library = type(component).__module__.partition(".")[0]
         index[name] = [library, type(component).__name__]
-    (folder / INDEX).write_text(json.dumps(index | shareable(model.family.settings), indent=2))
+    (folder / INDEX).write_text(json.dumps(index | shareable_values(model.family.settings), indent=2))
 
 
 def _remove_local_paths(component: Path) -> None:
@@ -89,7 +88,7 @@ def _remove_local_paths(component: Path) -> None:
     for path in component.glob("*config.json"):
         config = json.loads(path.read_text())
         origins = {name: config[name] for name in ("_name_or_path", "name_or_path") if name in config}
-        path.write_text(json.dumps(config | shareable(origins), indent=2))
+        path.write_text(json.dumps(config | shareable_values(origins), indent=2))
 
 
 def _write_adapters(model: DiffusionModel, delta: Weights, folder: Path) -> None:
@@ -102,7 +101,7 @@ def has_pipeline(export: Path) -> bool:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    manifest = read_json(folder / MANIFEST)
+    manifest = read_json(folder / EXPORT_MANIFEST)
     if manifest.get("format_version", 0) > FORMAT_VERSION:
         raise InputError(f"{folder} has export format {manifest['format_version']}; upgrade diffusion_rl to read it")
     return manifest

@@ -4,8 +4,8 @@ import html
 import re
 from pathlib import Path
 
-from diffusion_rl.config.base import shareable
 from diffusion_rl.config.data import ImagesConfig
+from diffusion_rl.config.public import shareable
 from diffusion_rl.config.stage import RunConfig
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.delta import LORA_ALPHA, Weights, is_token, lora_factors, lora_rank

@@ -1,10 +1,19 @@
-"""The layout of the report's line charts. The report's template draws them as SVG."""
+"""The report's line charts: which there are, and their layout. A template draws them as SVG."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
+
+from diffusion_rl.evaluation.best import Row
+from diffusion_rl.runs.history import History, named_gains
+
+_HELD_OUT_METRICS = [f"{source}/{name}" for source in ("watch", "eval") for name in ("reward", "drift", "variety")]
+_LEADING_METRICS = (*_HELD_OUT_METRICS, "reward/mean", "validation/loss", "loss")
+_COUNTERS = ("step", "seconds", "epoch")
+_UNCHARTED = re.compile(r"(std|stderr|gain)$|_(stderr|gain)/|^wide/")
 
 _MAX_POINTS = 300
 _MAX_TICK_GAPS = 5.5
@@ -46,7 +55,7 @@ class Curve(NamedTuple):
     """Its place in the page's list of colours."""
 
 
-class Overlay:
+class Chart:
     """Curves on the same axes, with a dashed line at a limit."""
 
     width = 380
@@ -70,21 +79,6 @@ class Overlay:
         self.y = _axis([point.y for point in self.points], y_limit, start=self.height - 40, end=10)
 
 
-class Chart(Overlay):
-    """One curve."""
-
-    def __init__(
-        self,
-        title: str,
-        points: Sequence[Point],
-        x_label: str = "step",
-        x_limit: float | None = None,
-        y_limit: float | None = None,
-        marked: Point | None = None,
-    ) -> None:
-        super().__init__(title, [Curve(points, marked)], x_label, x_limit, y_limit)
-
-
 def _axis(values: list[float], limit: float | None, start: int, end: int) -> Axis:
     """Make an axis that holds the values and the limit, with a margin."""
     if limit:
@@ -105,3 +99,66 @@ def _averaged(points: Sequence[Point]) -> list[Point]:
     run_length = math.ceil(len(points) / _MAX_POINTS)
     runs = [points[start : start + run_length] for start in range(0, len(points), run_length)]
     return [Point(fmean(point.x for point in run), fmean(point.y for point in run)) for run in runs]
+
+
+def curve(rows: Iterable[Row], x: str, y: str, marked_step: int | None = None, color: int = 0) -> Curve:
+    """The metric `y` against `x`, from each row that has both."""
+    found = [(row["step"], Point(row[x], row[y])) for row in rows if None not in (row.get(x), row.get(y))]
+    return Curve([point for _, point in found], dict(found).get(marked_step), color)
+
+
+def charts(runs: Sequence[History]) -> list[Chart]:
+    """The charts of some runs, with a curve for each. One run alone also gets a chart of every other metric."""
+    found = _trade_offs(runs)
+    names = list(_LEADING_METRICS)
+    if len(runs) == 1:
+        names += [name for row in runs[0].rows for name in row]
+    drawn = []
+    for name in dict.fromkeys(names):
+        if name in _COUNTERS or _UNCHARTED.search(name):
+            continue
+        curves = _curves(runs, "step", name, is_marked=name.startswith(("eval/", "watch/")))
+        points = [own.points for own in curves]
+        if curves and points not in drawn:  # a lone reward repeats the sum
+            drawn.append(points)
+            found.append(Chart(name, curves, y_limit=_limit(runs, name)))
+    if len(runs) > 1 and (curves := _curves(runs, "seconds", "reward/mean", is_marked=False)):
+        found.append(Chart("reward/mean", curves, "seconds"))
+    return found
+
+
+def _curves(runs: Sequence[History], x: str, y: str, is_marked: bool) -> list[Curve]:
+    curves = [curve(run.rows, x, y, run.exported_step if is_marked else None, color) for color, run in enumerate(runs)]
+    return [own for own in curves if own.points]
+
+
+def _limit(runs: Sequence[History], metric: str) -> float | None:
+    """The limit that all the runs set on a metric."""
+    if metric != "eval/kid_mean" and not metric.endswith("drift"):
+        return None
+    key = ("evaluate", "max_drift") if metric == "eval/kid_mean" else ("trainer", "drift_budget")
+    limits = {run.setting(*key) for run in runs}
+    return limits.pop() if len(limits) == 1 else None
+
+
+def _trade_offs(runs: Sequence[History]) -> list[Chart]:
+    """The held-out reward against the drift, and each reward's gain against the first one's."""
+    names = list(dict.fromkeys(name for run in runs for name in named_gains(run.shown_look())))
+    plans = [("Held-out reward against drift", "drift", "reward", "drift (0 is no change, and 1 a new seed)")]
+    for name in names[1:]:
+        axes = (f"reward_gain/{names[0]}", f"reward_gain/{name}")
+        plans.append((f"Gain in {name} against gain in {names[0]}", *axes, f"gain in {names[0]}"))
+    found = []
+    for title, x, y, x_label in plans:
+        curves = [_held_out_curve(run, x, y, color) for color, run in enumerate(runs)]
+        if drawn := [own for own in curves if own.points]:
+            found.append(Chart(title, drawn, x_label, x_limit=_limit(runs, x)))
+    return found
+
+
+def _held_out_curve(run: History, x: str, y: str, color: int) -> Curve:
+    """From the watch or from the evaluation, whichever has more points."""
+    curves = [
+        curve(run.looks.values(), f"{own}/{x}", f"{own}/{y}", run.exported_step, color) for own in ("eval", "watch")
+    ]
+    return max(curves, key=lambda own: len(own.points))

@@ -1,0 +1,139 @@
+"""Which step of a run to hand over. These are pure functions of the rows of its metrics."""
+
+import math
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from diffusion_rl.config.stage import RunConfig
+
+Row = dict[str, Any]
+
+CLEAR_STANDARD_ERRORS = 3
+DRIFT_OF_A_NEW_SEED = 1.0
+_LEAST_VARIETY = 0.5
+_LOOKS = ("validation/", "watch/", "eval/", "wide/")
+
+
+class Verdict(NamedTuple):
+    """What the looks at one step found. A step with no `fault` is sound."""
+
+    score: float
+    """Higher is better."""
+    stderr: float
+    fault: str | None
+    """It completes a sentence that starts with the step."""
+
+
+def looks_by_step(rows: Iterable[Row]) -> dict[int, Row]:
+    """All that was measured of each step that was looked at, in the order of the steps."""
+    looks: dict[int, Row] = {}
+    for row in rows:
+        if "loss" not in row and any(name.startswith(_LOOKS) for name in row):
+            looks.setdefault(row["step"], {}).update(row)
+    return dict(sorted(looks.items()))
+
+
+def judge(rows: Iterable[Row], max_kid: float | None = None) -> dict[int, Verdict]:
+    """A verdict on each step that has the run's score, which is the first of these that its latest look has.
+
+    They are the validation loss, the watch's gain in reward, and the evaluation's. Where the watch may not ask for
+    a reward, because a person gives it, a later step scores higher.
+    """
+    looks = looks_by_step(rows)
+    latest = next(reversed(looks.values()), {})
+    rankings = ("validation/loss", "watch/reward_gain", "eval/reward_gain", "watch/drift")
+    ranking = next((name for name in rankings if name in latest), None)
+    verdicts = {}
+    for step, look in looks.items():
+        if ranking is None or ranking not in look:
+            continue
+        if not _is_finite(look[ranking]):
+            verdicts[step] = Verdict(0.0, 0.0, "has a score that is not a number")
+            continue
+        score = step if ranking == "watch/drift" else look[ranking]
+        if ranking == "validation/loss":
+            score = -score
+        # The watch draws few images, so its gains are uncertain.
+        stderr = look.get("watch/reward_gain_stderr") or 0.0
+        verdicts[step] = Verdict(score, stderr, _fault(look, max_kid) if step else None)
+    return verdicts
+
+
+def _is_finite(value: float | None) -> bool:
+    return value is not None and math.isfinite(value)
+
+
+def is_over_kid_limit(look: Row, max_kid: float | None) -> bool:
+    if not max_kid or "eval/kid_mean" not in look:
+        return False
+    return not _is_finite(look["eval/kid_mean"]) or look["eval/kid_mean"] > max_kid
+
+
+def is_falling(gain: float, stderr: float, drift: float) -> bool:
+    """Whether the reward is clearly lower, in pictures that have moved far."""
+    return gain < -CLEAR_STANDARD_ERRORS * stderr and drift > DRIFT_OF_A_NEW_SEED
+
+
+def _fault(look: Row, max_kid: float | None) -> str | None:
+    if collapsed := look.get("wide/collapsed_prompts") or look.get("watch/collapsed_prompts"):
+        return f"has {collapsed} collapsed prompt" + ("s" if collapsed > 1 else "")
+    if is_over_kid_limit(look, max_kid):
+        return f"has a KID from the start of over {max_kid:g}, which is evaluate.max_drift"
+    if max_kid and "eval/kid_mean" not in look:
+        return "was not evaluated, so evaluate.max_drift may not hold"
+    source = "watch" if "watch/drift" in look else "eval"
+    variety = look.get("eval/variety")
+    if source == "eval" and "eval/reward_gain" in look and variety is not None and variety < _LEAST_VARIETY:
+        return f"has collapsed to {variety:.0%} of the starting variety"
+    figures = [look.get(f"{source}/{name}") or 0.0 for name in ("reward_gain", "reward_gain_stderr", "drift")]
+    if is_falling(*figures):
+        return "has a lower reward than the start, in pictures that have moved far"
+    return None
+
+
+def choose_best(rows: Iterable[Row], kept: Collection[int], max_kid: float | None = None) -> int | None:
+    """The best sound step of those `kept`. It is 0 if none beats the start, and None if there is none to choose.
+
+    Of the steps within their own standard error of the highest score, the one that trained longest wins.
+    """
+    sound = {step: verdict for step, verdict in judge(rows, max_kid).items() if verdict.fault is None}
+    start = sound[0].score if 0 in sound else -math.inf
+    better = {step: verdict for step, verdict in sound.items() if step in kept and verdict.score > start}
+    if not better:
+        return 0 if 0 in sound and 0 in kept else None
+    highest = max(verdict.score for verdict in sound.values())
+    ties = [step for step, verdict in better.items() if verdict.score + verdict.stderr >= highest]
+    return max(ties) if ties else max(better, key=lambda step: better[step].score)
+
+
+def choose_export(rows: list[Row], kept: Collection[int], config: RunConfig) -> int | None:
+    """The step that a run exports, or None if it has none that is fit.
+
+    By default, a run with rewards exports its last step if that is sound, and else the best that beats the start.
+    """
+    best = choose_best(rows, kept, config.max_kid)
+    if config.exports_best:
+        return best
+    last = max(kept, default=None)
+    if last is None or not config.exports_only_sound_steps:
+        return last
+    verdict = judge(rows).get(last)
+    if verdict and verdict.fault is None and last > 0:
+        return last
+    return best or None
+
+
+def describe_choice(rows: list[Row], step: int, max_kid: float | None = None) -> str | None:
+    """A sentence for whoever gets the model of `step`, if it has a fault or was chosen because the last step has."""
+    verdicts = judge(rows, max_kid)
+    if step not in verdicts:
+        is_watched = any("watch/drift" in row for row in rows)
+        return f"Step {step} was not checked for collapse." if is_watched else None
+    if fault := verdicts[step].fault:
+        return f"Step {step} {fault}, and was exported only because it was asked for."
+    last = max(verdicts)
+    if step == 0 < last:
+        return "No later step was both sound and better, so the export is the starting model."
+    if fault := verdicts[last].fault:
+        return f"The last step, {last}, {fault}, so the export is the model of step {step}."
+    return None

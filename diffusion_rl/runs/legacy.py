@@ -1,0 +1,90 @@
+"""All that stored runs of earlier releases need. They are upgraded as they are read."""
+
+import re
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from diffusion_rl.config.base import EXPORT_MANIFEST
+from diffusion_rl.config.data import FolderConfig
+from diffusion_rl.config.stage import RunConfig, Stage
+from diffusion_rl.runs.layout import (
+    CHECKPOINT_INDEX,
+    COMPONENT,
+    FILES,
+    IN_FOLDERS,
+    LEDGER,
+    checkpoint_files,
+    json_object,
+    named_like_a_runs,
+)
+
+
+def upgrade_index(index: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint's index in the present format."""
+    if index["format_version"] > 1:
+        return index
+    index = deepcopy(index)
+    state = index["state"]
+    for name in ("best_score", "best_by_watch", "drift"):  # which are read from the metrics now
+        state["progress"].pop(name, None)
+    if index["config"]["trainer"].get("drift_budget"):
+        state["budget"] = state["trainer"].pop("budget", None)
+    upgrade_config(index["config"])
+    return index
+
+
+def upgrade_config(saved: dict[str, Any]) -> None:
+    """Write into a saved config what its run did before there was a key for it."""
+    if (evaluate := saved.get("evaluate")) and "sample" not in evaluate:
+        evaluate["sample"] = {"eta": saved["sample"].get("eta", 1.0)}
+    if (data := saved.get("data")) and data["type"] == "folder":
+        data.setdefault("layout", "plain")
+
+
+def with_stored_behaviour(stage: Stage, saved: RunConfig) -> Stage:
+    """`stage`, in which the keys whose default has changed, if they are left out, are as the saved run had them."""
+    if stage.evaluate and saved.evaluate:
+        sampler = stage.evaluate.sample
+        if sampler.eta is None:
+            sampler = sampler.model_copy(update={"eta": saved.evaluate.sample.eta})
+        stage = stage.model_copy(update={"evaluate": stage.evaluate.model_copy(update={"sample": sampler})})
+    if isinstance(stage.data, FolderConfig) and isinstance(saved.data, FolderConfig):
+        stage = stage.model_copy(update={"data": stage.data.with_defaults(layout=saved.data.layout)})
+    return stage
+
+
+def upgrade_row(row: dict[str, Any]) -> dict[str, Any]:
+    """A row of metrics. Before `eval/variety` was logged, `eval/drift` was the KID from the starting model."""
+    if "eval/drift" in row and "eval/variety" not in row:
+        row["eval/kid_mean"] = row.pop("eval/drift")
+    return row
+
+
+def unrecorded_run_files(folder: Path) -> set[Path]:
+    """The files of a run from before runs kept a record. A folder that holds no such run has none."""
+    checkpoints = checkpoint_files(folder)
+    config = json_object(folder / "config.json")
+    is_resolved = {"output_dir", "load"} <= config.keys() and ("stages" in config or "tracker" in config)
+    if not (is_resolved and (checkpoints or "torch" in json_object(folder / "versions.json"))):
+        return checkpoints
+    return {file for file in named_like_a_runs(folder) if _could_be_the_runs(file, folder)}
+
+
+def _could_be_the_runs(file: Path, folder: Path) -> bool:
+    name = file.relative_to(folder).as_posix()
+    match = IN_FOLDERS.fullmatch(name)
+    if match is None:
+        return name in FILES and name not in (LEDGER, "watch.jsonl")  # which no such run wrote
+    if file.is_symlink():
+        return False
+    if name.startswith("checkpoints/step-"):  # which were written whole, with their index
+        return file.with_name(CHECKPOINT_INDEX).exists()
+    if match["export"] is None:
+        return True
+    is_of_a_pipeline = re.fullmatch(COMPONENT, file.parent.name) and file.parent.name != "scheduler"
+    if is_of_a_pipeline and not (folder / match["export"] / "model_index.json").exists():
+        return False
+    # An export has one `learned_embeds.safetensors` or several with longer names, and never both.
+    is_a_copy = file.name.startswith("learned_embeds-") and file.with_name("learned_embeds.safetensors").exists()
+    return (folder / match["export"] / EXPORT_MANIFEST).exists() and not is_a_copy

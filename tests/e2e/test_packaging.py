@@ -1,0 +1,33 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.helpers import ROOT, column
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_package_runs_ddpo_outside_the_checkout(built, source):
+    pip, package = [sys.executable, "-m", "pip"], f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        subprocess.run([*pip, "wheel", "--no-deps", ROOT], check=True)
+        (package,) = Path().glob("*.whl")
+    subprocess.run([*pip, "install", "--no-deps", "--target", "site", package], check=True)
+    installed = {"env": os.environ | {"PYTHONPATH": "site"}, "text": True}
+    where = subprocess.check_output([sys.executable, "-c", "import diffusion_rl as x; print(x.__file__)"], **installed)
+    assert Path(where).resolve().is_relative_to(Path("site").resolve())
+    small = {
+        "model.pretrained": built("sd"),
+        "sample": {"steps": 2, "previews": 0},
+        "trainer.samples_per_epoch": 4,
+        "train": {"max_steps": 1},
+    }
+    changes = [f"--set={key}={json.dumps(value)}" for key, value in small.items()]
+    subprocess.run(
+        ["site/bin/diffusion-rl", "train", "--config=ddpo_compressibility", *changes], check=True, **installed
+    )
+    assert column("runs/ddpo_compressibility", "reward/mean")
