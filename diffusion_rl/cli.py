@@ -12,7 +12,13 @@ from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any, get_args
 
-from diffusion_rl.config.loading import describe_plan, load_config, starter_file, starter_names
+from diffusion_rl.config.loading import (
+    check_overwrites_what_it_names,
+    describe_plan,
+    load_config,
+    starter_file,
+    starter_names,
+)
 from diffusion_rl.config.parsing import apply_override, parse_json
 from diffusion_rl.config.sections import Metric
 from diffusion_rl.errors import InputError, RunError
@@ -44,6 +50,8 @@ def _train(args: argparse.Namespace) -> None:
     if args.trial and (args.check or args.resume or args.overwrite):
         raise InputError("--trial runs in a folder of its own, so it takes no --check, --resume or --overwrite")
     config = load_config(args.config, args.set)
+    if args.overwrite:
+        check_overwrites_what_it_names(args.config, config)
     if args.check:
         processes = int(os.environ.get("WORLD_SIZE", "1"))
         print("\n\n".join(describe_plan(stage, processes) for stage in config.resolved_stages()))
@@ -100,6 +108,8 @@ def _check_evaluation_arguments(args: argparse.Namespace) -> None:
         raise InputError("--samples applies to --run alone; every image of a source is used")
     if args.save_stats and args.save_stats.suffix != ".npz":
         raise InputError(f"--save-stats {args.save_stats}: the name must end in .npz")
+    if args.save_stats and os.path.lexists(args.save_stats):
+        raise InputError(f"--save-stats {args.save_stats}: this file exists, and is not replaced; choose another name")
 
 
 def _table(result: dict[str, Any]) -> str:
@@ -153,7 +163,7 @@ def _sample(args: argparse.Namespace) -> None:
 def _export(args: argparse.Namespace) -> None:
     from diffusion_rl.commands.export import ExportRequest, export
 
-    print(export(ExportRequest(args.run, args.output, args.step, args.scale, args.push, args.set)))
+    print(export(ExportRequest(args.run, args.output, args.step, args.scale, args.push, args.public, args.set)))
 
 
 def _validate(args: argparse.Namespace) -> None:
@@ -269,6 +279,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--step", type=_step, metavar="N|best", help="default: the step that the run itself exports")
     add("--scale", type=_share, default=1.0, metavar="S", help="from 0, the starting model, to 1, the trained one")
     add("--push", metavar="REPO", help="upload to this repository of the Hugging Face Hub; a new one is private")
+    add("--public", action="store_true", help="let --push upload to a public repository, or make a new one public")
     add("--set", **many, metavar="KEY=VALUE", help="model.pretrained, sample.previews or unet.lora.kohya_export")
 
     add = command(_report, "Rewrite a run's report.html, or compare several runs on one page.")

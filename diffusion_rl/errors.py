@@ -22,3 +22,7 @@ class RewardError(RunError):
 
 class DivergedError(RunError):
     """The weights can no longer be trained, so they are neither saved nor exported."""
+
+
+class ChangedError(InputError):
+    """A run's settings, data or base model are not those that its checkpoint was made with."""

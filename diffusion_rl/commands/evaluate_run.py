@@ -22,15 +22,15 @@ from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.evaluator import Evaluator
 from diffusion_rl.evaluation.scores import ImageSet, reward_scores
 from diffusion_rl.evaluation.sets import ImageSource, is_statistics
-from diffusion_rl.models.loading import load_model
+from diffusion_rl.models.loading import check_base, load_model
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.delta import DeltaSource, apply_delta
 from diffusion_rl.parallel.strategy import Parallel
 from diffusion_rl.redaction import remember_secrets
-from diffusion_rl.runs.export.files import has_pipeline, read_adapters
+from diffusion_rl.runs.export.files import has_pipeline, read_adapters, read_manifest
 from diffusion_rl.runs.folder import recorded_plugin_folders
 from diffusion_rl.runs.inputs import check_unredacted
-from diffusion_rl.runs.results import exported_config, recorded_config, result_checkpoint
+from diffusion_rl.runs.results import exported_config, is_export, recorded_config, result_checkpoint
 from diffusion_rl.trainers.base import find_trainer
 from diffusion_rl.training.build import (
     PreparedTrainer,
@@ -63,15 +63,17 @@ class _Opened(NamedTuple):
 
 def evaluate_run(request: EvaluationRequest) -> dict[str, Any]:
     """The scores and how they were made."""
-    is_export = (request.path / EXPORT_MANIFEST).exists()
     with launched() as parallel, plugins.searching(recorded_plugin_folders(request.path)):
-        return _evaluate_export(request, parallel) if is_export else _evaluate_checkpoint(request, parallel)
+        return (
+            _evaluate_export(request, parallel) if is_export(request.path) else _evaluate_checkpoint(request, parallel)
+        )
 
 
 def _evaluate_checkpoint(request: EvaluationRequest, parallel: Parallel) -> dict[str, Any]:
     checkpoint = result_checkpoint(request.path)
     config = validate(Config, _overridden(checkpoint.index["config"], request.overrides), str(checkpoint.path))
     opened = _open(config, lambda _model: checkpoint.start(), request, parallel)
+    check_base(checkpoint.fingerprints, opened.prepared.model, str(checkpoint.path))
     opened.evaluator.set_reference()
     trained = checkpoint.trained_weights().result
     with torch.no_grad():
@@ -87,6 +89,7 @@ def _evaluate_export(request: EvaluationRequest, parallel: Parallel) -> dict[str
     base = recorded["model"]["pretrained"]
     has_base = bool(base) and not (has_pipeline(export) and base.startswith(ELSEWHERE))
     opened = _open(exported_config(export, recorded), partial(read_adapters, export), request, parallel, has_base)
+    check_base(read_manifest(export).get("fingerprints", {}), opened.prepared.model, str(export))
     if has_base:
         opened.evaluator.set_reference(_base_model(validate(Config, recorded, str(export / EXPORT_MANIFEST)), parallel))
     return {**_scores(opened, request, start_name="the base model"), "export": str(export)}
@@ -137,7 +140,7 @@ def _open(
 
 def _check_is_complete(stage: Stage) -> None:
     """Refuse a saved config that lacks a secret or a path that the evaluation needs."""
-    check_unredacted(stage)
+    check_unredacted(stage, "train", "load")
     for key, location in locations(stage):
         if location.startswith(ELSEWHERE) and key.startswith(("data.", "trainer.", "evaluate.")):
             flag = "--features" if key == "evaluate.features" else "--set"

@@ -9,7 +9,7 @@ from typing import Literal
 
 from diffusion_rl import redaction
 from diffusion_rl.config.base import EXPORT_MANIFEST
-from diffusion_rl.config.loading import overridden
+from diffusion_rl.config.loading import load_config, overridden
 from diffusion_rl.config.public import remember_origin
 from diffusion_rl.config.stage import Config, as_json
 from diffusion_rl.errors import InputError
@@ -18,7 +18,7 @@ from diffusion_rl.io.files import files_under, scratch
 from diffusion_rl.io.hub import check_repository_name, upload
 from diffusion_rl.io.images import enlarged
 from diffusion_rl.models.inputs import Inputs
-from diffusion_rl.models.loading import load_model
+from diffusion_rl.models.loading import check_base, load_model
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.sampler import generate
 from diffusion_rl.models.weights.delta import LORA_ALPHA, Weights, apply_delta, blend, lora_factors, named_weights
@@ -28,10 +28,10 @@ from diffusion_rl.runs.checkpoints import Checkpoint, Checkpoints
 from diffusion_rl.runs.export.card import write_card
 from diffusion_rl.runs.export.files import write_export
 from diffusion_rl.runs.folder import RunFolder
-from diffusion_rl.runs.inputs import is_where_a_run_writes
+from diffusion_rl.runs.inputs import is_read_with, is_where_a_run_writes, picture_folders
 from diffusion_rl.runs.previews import Sample, read_samples
-from diffusion_rl.runs.results import chosen_checkpoint
-from diffusion_rl.training.build import base_fingerprints, place_model
+from diffusion_rl.runs.results import chosen_checkpoint, is_export
+from diffusion_rl.training.build import place_model
 from diffusion_rl.training.environment import explained_failures, launched
 
 log = redaction.logger(__name__)
@@ -54,42 +54,56 @@ class ExportRequest:
     step: int | Literal["best"] | None
     scale: float
     repository: str | None
+    public: bool
     overrides: Sequence[str]
 
 
 def export(request: ExportRequest) -> str:
     """Write the export, and return its folder, or its address if it was uploaded."""
-    if (request.run / EXPORT_MANIFEST).exists():
+    if is_export(request.run):
         raise InputError(f"{request.run} is an export already; give the run's folder, which has the checkpoints")
     if request.repository is not None:
         check_repository_name(request.repository)
+    elif request.public:
+        raise InputError("--public has no effect without --push")
     with launched() as parallel, explained_failures():
         checkpoint = chosen_checkpoint(request.run, request.step)
         run = RunFolder(checkpoint.path.resolve().parents[1])
-        _check_output(request.output, [RunFolder(request.run), run])
+        _check_output(request.output)
+        _check_is_outside_the_data(request.output, RunFolder(request.run), checkpoint)
         files = _write(request, checkpoint, run, parallel)
     log.info("exported step %d to %s", checkpoint.step, request.output)
     if request.repository is None:
         return str(request.output)
-    return upload(request.output, files, request.repository, f"Add the export of step {checkpoint.step}")
+    return upload(
+        request.output, files, request.repository, f"Add the export of step {checkpoint.step}", request.public
+    )
 
 
-def _check_output(output: Path, runs: list[RunFolder]) -> None:
+def _check_output(output: Path) -> None:
     """The folder may hold other files, but none that an export would replace or that would be taken for its own."""
     if any(part.is_file() for part in (output, *output.parents)):
         raise InputError(f"--output {output}: this must be a folder, and a file is in its way")
-    if is_where_a_run_writes(output, runs):
+    runs = [run for run in map(RunFolder, [output.resolve(), *output.resolve().parents]) if run.is_a_run]
+    if is_where_a_run_writes(output, runs) or output.resolve() in [run.path for run in runs]:
         raise InputError(f"--output {output}: the run writes its own files there; choose another folder")
     for path in sorted(output.glob("*")):
         if layout.is_export_name(path.name):
             raise InputError(f"--output {output}: it holds {path.name}, which is not replaced; choose another folder")
 
 
+def _check_is_outside_the_data(output: Path, run: RunFolder, checkpoint: Checkpoint) -> None:
+    stages = load_config(run.config).resolved_stages() if run.stages() else [checkpoint.config()]
+    for key, folder in [place for stage in stages for place in picture_folders(stage)]:
+        if is_read_with(output, folder):
+            raise InputError(f"--output {output}: it is inside {key}, so the card's pictures would be trained on")
+
+
 def _write(request: ExportRequest, checkpoint: Checkpoint, run: RunFolder, parallel: Parallel) -> list[str]:
     """Return the names of the files that were written."""
     config = _overridden(checkpoint.config(), request.overrides)
     model = load_model(config)
-    _warn_of_another_base(checkpoint, config, model)
+    check_base(checkpoint.fingerprints, model, str(checkpoint.path))
     start = checkpoint.start()
     trained = checkpoint.trained_weights()
     base = named_weights(model)
@@ -110,7 +124,7 @@ def _write(request: ExportRequest, checkpoint: Checkpoint, run: RunFolder, paral
         write_export(partial, config, model, delta, checkpoint.step, raw, request.scale)
         write_card(partial, config, model, delta, metrics, samples)
         remember_origin(partial, as_json(config))
-        _check_output(request.output, [])  # again, because writing may have taken minutes
+        _check_output(request.output)  # again, because writing may have taken minutes
         return _move_in(partial, request.output)
 
 
@@ -124,12 +138,6 @@ def _overridden(config: Config, overrides: Sequence[str]) -> Config:
         if key == "model.pretrained" and config.unet.architecture:
             raise InputError(f"--set {key}: this run has no base model")
     return overridden(config, overrides)
-
-
-def _warn_of_another_base(checkpoint: Checkpoint, config: Config, model: DiffusionModel) -> None:
-    for name, fingerprint in base_fingerprints(config, model).items():
-        if checkpoint.fingerprints.get(name, fingerprint) != fingerprint:
-            log.warning("%s is not the one that this checkpoint was trained on", name)
 
 
 def _with_lora_shape(config: Config, start: Weights, delta: Weights) -> Config:

@@ -23,7 +23,7 @@ from diffusion_rl.functional.randomness import generators_for
 from diffusion_rl.io.images import grid, save_png, to_pil
 from diffusion_rl.io.text import clean_line
 from diffusion_rl.models.inputs import Inputs
-from diffusion_rl.models.loading import load_model
+from diffusion_rl.models.loading import check_base, load_model
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.sampler import check_settings, generate
 from diffusion_rl.models.vision import load_vision
@@ -32,6 +32,7 @@ from diffusion_rl.runs.results import open_result
 from diffusion_rl.training.build import place_model
 from diffusion_rl.training.environment import explained_failures, launched
 
+_OTHER_BASE = ("model.pretrained", "model.config", "model.vae", "model.loras")
 _USUAL_IMAGES = 8
 _GRID_IMAGES = 64
 
@@ -60,6 +61,8 @@ def sample(request: SampleRequest) -> Path:
         result = open_result(request.source)
         config = _overridden(result.config, request.overrides)
         model = load_model(config)
+        if not any(assignment.startswith(_OTHER_BASE) for assignment in request.overrides):
+            check_base(result.fingerprints, model, str(request.source))
         check_settings(model, config.sample)
         apply_delta(model, result.delta(model))
         place_model(model, config, parallel)

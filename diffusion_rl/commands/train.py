@@ -13,11 +13,12 @@ from pydantic_core import PydanticSerializationError
 from diffusion_rl import plugins, redaction
 from diffusion_rl.config.loading import check_process_count, separate_rewards, validate
 from diffusion_rl.config.stage import Config, as_json
-from diffusion_rl.errors import InputError
+from diffusion_rl.errors import ChangedError, InputError, RewardError
 from diffusion_rl.io.files import remove_leftovers
 from diffusion_rl.models.weights.delta import DeltaSource, Weights
 from diffusion_rl.parallel.strategy import Parallel
 from diffusion_rl.redaction import remember_secrets
+from diffusion_rl.runs.changes import check_finished_stage
 from diffusion_rl.runs.folder import RunFolder, record_plugin_folders, training_plugin_folders
 from diffusion_rl.runs.history import History
 from diffusion_rl.runs.inputs import check_inputs, check_unredacted, run_folders
@@ -85,6 +86,7 @@ def run_stages(
     parallel.processes.wait()
     work = remaining_work(config, resume, overwrite)
     parallel.processes.wait()  # all have read the folder before one writes in it
+    _check_finished_stages(work, parallel)
     if len(work.stages) > 1:
         _check_all_stages(work, parallel)
     handed_on = work.handed_on
@@ -99,6 +101,20 @@ def run_stages(
             _free_networks()
             handed_on = open_result(Path(stage.output_dir)).delta
             checkpoint = None
+
+
+def _check_finished_stages(work: RemainingWork, parallel: Parallel) -> None:
+    """Refuse changes to them, which would be ignored. Their data is no longer needed, so it may be gone."""
+    for stage, checkpoint in work.finished:
+        check_finished_stage(checkpoint, stage)
+        try:
+            with _quiet():
+                StageRun(stage, None, checkpoint, parallel)
+        except ChangedError:
+            raise
+        except (InputError, RewardError) as error:
+            log.info("the inputs of stage %s could not be compared with its checkpoint: %s", stage.name, error)
+        _free_networks()
 
 
 def _check_all_stages(work: RemainingWork, parallel: Parallel) -> None:

@@ -7,20 +7,25 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
+from typing import Any, TypeVar
 
 import torch
 
 from diffusion_rl import plugins
 from diffusion_rl.commands.train import check_may_start, run_stages
+from diffusion_rl.config.data import FolderConfig
 from diffusion_rl.config.sections import ConsoleConfig
-from diffusion_rl.config.stage import Config
-from diffusion_rl.config.trainers import RewardedSettings
+from diffusion_rl.config.stage import Config, RunConfig
+from diffusion_rl.config.trainers import RewardedSettings, SupervisedSettings
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.runs.checkpoints import shared_scratch
 from diffusion_rl.runs.folder import training_plugin_folders
+from diffusion_rl.trainers.sft import missing_numbers
 from diffusion_rl.training.environment import explained_failures, launched
 from diffusion_rl.training.stage import StageRun
 from diffusion_rl.training.timetable import Event
+
+Staged = TypeVar("Staged", bound=RunConfig)
 
 _LEAST_TIMED_UPDATES = 2
 _LOOKS: tuple[Event, ...] = ("preview", "evaluate", "watch")
@@ -72,11 +77,24 @@ def trial(config: Config, allow_pipe: bool = False) -> list[Trial]:
     with plugins.searching(training_plugin_folders(config)), launched() as parallel, explained_failures():
         check_may_start(config, parallel, allow_pipe)
         with shared_scratch(Path(config.output_dir).resolve(), parallel.processes) as folder:
-            console = {"tracker": ConsoleConfig()}
-            stages = [stage.model_copy(update=console) for stage in config.stages]
-            moved = config.model_copy(update={"output_dir": str(folder), "stages": stages, **console})
+            stages = [_contained(stage, folder / f".class-{stage.name}") for stage in config.stages]
+            alone = config if config.stages else _contained(config, folder / ".class")
+            moved = alone.model_copy(update={"output_dir": str(folder), "stages": stages})
             run_stages(moved, parallel, resume=False, overwrite=False, run_stage=try_stage)
     return trials
+
+
+def _contained(stage: Staged, class_folder: Path) -> Staged:
+    """The stage, changed so that it writes nothing outside the trial's folder."""
+    changes: dict[str, Any] = {"tracker": ConsoleConfig()}
+    if isinstance(stage.data, FolderConfig):
+        changes["data"] = stage.data.model_copy(update={"cache_dir": None})
+    trainer = stage.trainer
+    if isinstance(trainer, SupervisedSettings) and trainer.prior and missing_numbers(trainer.prior):
+        few = min(trainer.prior.images, stage.train.batch_size)
+        prior = trainer.prior.model_copy(update={"path": str(class_folder), "images": few})
+        changes["trainer"] = trainer.model_copy(update={"prior": prior})
+    return stage.model_copy(update=changes)
 
 
 def _measure(run: StageRun) -> Trial | None:
@@ -95,7 +113,7 @@ def _measure(run: StageRun) -> Trial | None:
     timetable.intervals.clear()  # which leaves a look at the start and one at the end
 
     started = time.perf_counter()
-    run.run()
+    run.run(is_trial=True)
     elapsed = time.perf_counter() - started
     peak = _peak_bytes(model.device, run.processes)
     rows = [row for row in run.folder.read_metrics() if "loss" in row and row["step"] > first]

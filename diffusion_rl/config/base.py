@@ -18,7 +18,10 @@ PLUGIN = "package.module:name"
 Off = Literal[False]
 Count = Annotated[int, Field(gt=0, le=2**53)]
 Natural = Annotated[int, Field(ge=0, le=2**53)]
-Sides = Count | Annotated[list[Count], Field(min_length=2, max_length=2)]
+Images = Annotated[int, Field(gt=0, le=limits.IMAGES)]
+Width = Annotated[int, Field(gt=0, le=limits.WIDTH)]
+"""A size that memory grows with: of a picture's side, a layer, a LoRA or a sequence."""
+Sides = Width | Annotated[list[Width], Field(min_length=2, max_length=2)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from diffusion_rl import limits
 from diffusion_rl.config.loading import validate
 from diffusion_rl.config.parsing import read_json, whole_numbers
 from diffusion_rl.config.stage import Config
@@ -62,7 +63,7 @@ def _flatten(node: Any, path: str = "") -> dict[str, Any]:
 
 def convert(path: Path) -> tuple[dict[str, Any], list[str]]:
     """Return our config, and a note for each field that was changed or left out."""
-    raw = read_json(path)
+    raw = read_json(path, max_bytes=limits.CONFIG_BYTES)
     if "unets" not in raw and isinstance(raw.get("decoder"), dict) and "unets" in raw["decoder"]:
         raw["unets"] = raw["decoder"].pop("unets")
     if not (isinstance(raw.get("unets"), list) and raw["unets"] and isinstance(raw.get("data"), dict)):

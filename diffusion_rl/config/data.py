@@ -8,6 +8,7 @@ from pydantic import Field, Tag, field_validator, model_validator
 from diffusion_rl.config.base import (
     REQUIRED,
     Count,
+    Images,
     Location,
     Name,
     Natural,
@@ -120,6 +121,11 @@ class Splits(Section):
     train: Share = key(REQUIRED, "Share that is trained on.", gt=0)
     val: Share = key(0.0, "Share for the validation loss.")
     test: Share = key(0.0, "Share for the `evaluate` section.")
+    by: Literal["content", "order"] = key(
+        "content",
+        "`content` places each picture or shard by itself, so adding one moves no other. `order` gives exact shares, "
+        "by a shuffle of the whole list.",
+    )
 
     @model_validator(mode="after")
     def _whole(self) -> Self:
@@ -137,9 +143,9 @@ class ImagesConfig(DataSection):
     preprocessing: list[Transform] = key([], "Applied in order, before the fit to the model's size.")
     buckets: bool = key(False, "Keep each picture's aspect ratio, at about the area of the model's size.")
     splits: Splits | None = key(None, "Hold data out. Default: train on all of it.")
-    validation_samples: Count = key(256, "Most samples that the validation loss uses.")
+    validation_samples: Images = key(256, "Most samples that the validation loss uses.")
     shuffle: bool = key(True, "Give each epoch its own seeded order.")
-    workers: Natural = key(0, "Processes that decode images. Changes speed only.", resumable=True)
+    workers: Natural = key(0, "Processes that decode images. Changes speed only.", le=256, resumable=True)
     max_broken: Share = key(0.1, "Share of samples that may be unreadable before the run stops.", resumable=True)
 
     @model_validator(mode="after")
@@ -200,7 +206,7 @@ class WebDatasetConfig(StoredImagesConfig):
     )
     resample: bool = key(False, "Draw shards with replacement. Needs `epoch_samples`.")
     epoch_samples: Count | None = key(None, "Samples that count as an epoch. Default: local shards are counted.")
-    shuffle_buffer: Count = key(1000, "Samples held back for shuffling.")
+    shuffle_buffer: Images = key(1000, "Samples held back for shuffling.")
     embeddings: EmbeddingsConfig | None = key(None, "Read an image embedding with each sample.")
 
     @property

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from diffusion_rl import limits
 from diffusion_rl.config.messages import explain, nearest
 from diffusion_rl.config.parsing import apply_override, read_json
 from diffusion_rl.config.stage import Config, Stage, every_stage_sets
@@ -45,8 +46,12 @@ def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
     """Read and validate a JSON config, or a starter config by its bare name. `overrides` are KEY.PATH=VALUE."""
     is_a_name = str(path).isidentifier() and not Path(path).is_file()
     file = starter_file(str(path)) if is_a_name else os.path.expanduser(path)
-    raw = read_json(file)
+    # A run's saved config belongs to the folder in which it lies, which may have been moved or copied.
+    is_saved = Path(file).name == "config.json" and Path(file).with_name("versions.json").is_file()
+    raw = read_json(file, max_bytes=limits.TEXT_FILE_BYTES if is_saved else limits.CONFIG_BYTES)
     raw.pop("$schema", None)
+    if is_saved:
+        raw["output_dir"] = str(Path(file).parent)
     for assignment in overrides:
         apply_override(raw, assignment)
         key = assignment.partition("=")[0].strip()
@@ -148,3 +153,15 @@ def describe_plan(stage: Stage, processes: int) -> str:
     if stage.name:
         lines.insert(0, f"stage {stage.name}")
     return "\n".join(lines)
+
+
+def check_overwrites_what_it_names(path: str, config: Config) -> None:
+    """A saved config may have been edited to name another folder, and must not then delete the run around it."""
+    file = Path(os.path.expanduser(path))
+    if file.is_file() and file.parent.resolve() == Path(config.output_dir).resolve():
+        named = read_json(file).get("output_dir", config.output_dir)
+        if Path(named).resolve() != file.parent.resolve():
+            raise InputError(
+                f"--overwrite: {path} names the output_dir {named}, but lies in the run {file.parent}. Copy it out of "
+                "that folder, and name the run to replace in the copy"
+            )

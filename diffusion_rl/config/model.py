@@ -6,12 +6,12 @@ from pydantic import Field, Tag, field_validator, model_validator
 
 from diffusion_rl.config.base import (
     REQUIRED,
-    Count,
     Location,
     Name,
     Positive,
     Section,
     Share,
+    Width,
     by_type,
     is_safetensors,
     key,
@@ -56,7 +56,7 @@ class ModelConfig(Section):
     )
     tile_vae: bool = key(False, "Encode and decode large images in overlapping tiles, which changes them slightly.")
     t5: bool = key(True, "Use Stable Diffusion 3's T5 encoder, if the checkpoint has it.")
-    t5_tokens: Count = key(256, "Length of Stable Diffusion 3's T5 sequence: `max_sequence_length` in diffusers.")
+    t5_tokens: Width = key(256, "Length of Stable Diffusion 3's T5 sequence: `max_sequence_length` in diffusers.")
 
     @field_validator("loras", mode="before")
     @classmethod
@@ -81,7 +81,7 @@ class ModelConfig(Section):
 class LoraConfig(Section):
     """Low-rank adapters. A LoRA that is loaded keeps its own shape wherever these keys are left out."""
 
-    rank: Count = key(4, "Rank of each adapter.")
+    rank: Width = key(4, "Rank of each adapter.")
     alpha: Positive | None = key(None, "The adapters are scaled by alpha / rank. Default: the rank.")
     targets: Annotated[list[Name], Field(min_length=1)] | Literal["all"] = key(
         list(USUAL_LORA_TARGETS),
@@ -95,10 +95,10 @@ class Blocks(Section):
     """The shape of one UNet."""
 
     widths: Widths = key(REQUIRED, "Channels at each resolution, finest first; multiples of 8.")
-    layers_per_block: Count = key(1, "Residual layers at each resolution.")
+    layers_per_block: Width = key(1, "Residual layers at each resolution.")
     attention: list[bool] | None = key(None, "Which resolutions have attention. Default: the middle block alone.")
-    heads: Count = key(4, "Attention heads.")
-    condition_dim: Count | None = key(None, "Width that the conditioning is projected to for cross-attention.")
+    heads: Width = key(4, "Attention heads.")
+    condition_dim: Width | None = key(None, "Width that the conditioning is projected to for cross-attention.")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -117,9 +117,9 @@ class TextEncoderConfig(Section):
     """The CLIP text model of a UNet that is trained from scratch."""
 
     pretrained: Location | None = key(None, "Hub id or folder of a CLIP model. Default: a new, small one.")
-    width: Count = key(64, "Width of a new model.", multiple_of=4)
-    layers: Count = key(2, "Layers of a new model.")
-    max_tokens: Count = key(77, "Tokens that a new model reads.", ge=4)
+    width: Width = key(64, "Width of a new model.", multiple_of=4)
+    layers: Width = key(2, "Layers of a new model.")
+    max_tokens: Width = key(77, "Tokens that a new model reads.", ge=4)
 
     @model_validator(mode="after")
     def _new_or_pretrained(self) -> Self:
@@ -132,7 +132,7 @@ class UNetArchitecture(Blocks):
     """A pixel UNet to train from scratch."""
 
     type: Literal["unet"] = key("unet", "One UNet, unconditional or text-conditioned.")
-    image_size: Count = key(REQUIRED, "Side of the images, in pixels.")
+    image_size: Width = key(REQUIRED, "Side of the images, in pixels.")
     channels: Literal[1, 3] = key(3, "1 for grey, 3 for colour.")
     text_encoder: TextEncoderConfig | None = key(None, "Condition on text. Default: unconditional.")
 
@@ -149,10 +149,10 @@ class CascadeArchitecture(Section):
 
     type: Literal["cascade"] = key(REQUIRED, "A UNet that sees an image embedding, then upsampling UNets.")
     unets: list[Blocks] = key(REQUIRED, "The UNets, smallest images first.", min_length=1)
-    image_size: Count | None = key(None, "Side of the images, for a single UNet.")
-    image_sizes: list[Count] | None = key(None, "Side of each UNet's images, rising.")
+    image_size: Width | None = key(None, "Side of the images, for a single UNet.")
+    image_sizes: list[Width] | None = key(None, "Side of each UNet's images, rising.")
     channels: Literal[1, 3] = key(3, "1 for grey, 3 for colour.")
-    embedding_dim: Count = key(REQUIRED, "Length of an image embedding.")
+    embedding_dim: Width = key(REQUIRED, "Length of an image embedding.")
     image_encoder: Location | None = key(None, "Vision model that embeds images which come with no embedding.")
     learned_variance: bool = key(True, "Learn each step's variance with the hybrid loss.")
     blur_probability: Share = key(0.5, "How often an upsampler's input is blurred in training.")

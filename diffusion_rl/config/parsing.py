@@ -57,9 +57,9 @@ def parse_json(text: str, finite: bool = True) -> Any:
     return value
 
 
-def read_json(path: str | Path, finite: bool = True) -> dict[str, Any]:
+def read_json(path: str | Path, finite: bool = True, max_bytes: int = limits.TEXT_FILE_BYTES) -> dict[str, Any]:
     """Read a file that holds one JSON object. Pass `finite=False` for diffusers' configs, which may hold -Infinity."""
-    text = read_text(path, limits.CONFIG_BYTES)
+    text = read_text(path, max_bytes, may_be_a_pipe=True)
     try:
         content = parse_json(text, finite)
     except ValueError as error:

@@ -17,6 +17,7 @@ from diffusion_rl.config.base import (
     Prompt,
     Reference,
     Section,
+    Width,
     by_type,
     key,
 )
@@ -146,7 +147,7 @@ class ClassifierConfig(NetworkReward):
     type: Literal["classifier"] = key(REQUIRED, "The total probability of the chosen labels, or its log.")
     model: Location = key(REQUIRED, "Hub id or folder of a timm or transformers image classifier.")
     labels: list[Name | Natural] = key(REQUIRED, "Class names or indices.", min_length=1)
-    image_size: Count | None = key(None, "Side that a convolutional classifier sees. Default: its own.")
+    image_size: Width | None = key(None, "Side that a convolutional classifier sees. Default: its own.")
     score: Literal["log_probability", "probability"] = key(
         "log_probability", "The log prefers a blank image to a good one of another class; the probability barely does."
     )
@@ -184,6 +185,7 @@ class OpenAICaptioner(Server):
     type: Literal["openai"] = key(REQUIRED, "Chat completions under `url`, which usually ends in `/v1`.")
     model: Name = key(REQUIRED, "The model's name on the server.")
     max_tokens: Count = key(40, "Longest answer.")
+    parallel_requests: Count = key(8, "Requests that may be open at once.", le=256, resumable=True)
     api_key_env: Name | None = key(
         None, "Environment variable that holds the key. Default: no key is sent.", resumable=True
     )

@@ -7,6 +7,7 @@ from pydantic import Tag, field_validator, model_validator
 from diffusion_rl.config.base import (
     REQUIRED,
     Count,
+    Images,
     Location,
     Name,
     Natural,
@@ -18,6 +19,7 @@ from diffusion_rl.config.base import (
     Section,
     Share,
     Sides,
+    Width,
     by_type,
     key,
 )
@@ -49,7 +51,7 @@ class SampleConfig(Section):
 
     steps: Count = key(50, "Denoising steps.")
     guidance_scale: NonNegative | None = key(
-        None, "Guidance; 1 is none. Default: 5, or the stock pipeline's for FLUX, Z-Image and Qwen-Image; for `nft`, 1."
+        None, "Guidance; 1 or less is none. Default: 5, or the stock pipeline's for the large flows; for `nft`, 1."
     )
     negative_prompt: Prompt = key("", "The prompt that guidance steers away from.")
     eta: Share = key(
@@ -65,9 +67,13 @@ class SampleConfig(Section):
     previews: int = key(8, "Images in a preview grid; 0 switches previews off.", ge=0, le=1024, resumable=True)
     preview_prompts: Prompts | None = key(None, "Prompts for previews. Default: taken from the data.", resumable=True)
 
+    @property
+    def is_unguided(self) -> bool:
+        return self.guidance_scale is not None and self.guidance_scale <= 1
+
     def passes_for(self, steps: float) -> float:
         """Roughly what an image of so many steps costs, in forward passes. Decoding and scoring it count as two."""
-        return steps * (1 if self.guidance_scale == 1 else 2) + 2
+        return steps * (1 if self.is_unguided else 2) + 2
 
     def with_changes(self, changes: SamplerChanges | None) -> "SampleConfig":
         if changes is None:
@@ -82,7 +88,7 @@ class EvaluateConfig(Section):
 
     every_steps: Count | None = key(None, "Updates between evaluations. Default: only the start and the end.")
     every_epochs: Count | None = key(None, "Epochs between evaluations instead.")
-    samples: Count = key(256, "Images in an evaluation.", ge=2, resumable=False)
+    samples: Images = key(256, "Images in an evaluation.", ge=2, resumable=False)
     sample: EvaluationSampler = key(
         EvaluationSampler(), "Where evaluation and previews differ from the `sample` section.", resumable=False
     )
@@ -95,7 +101,7 @@ class EvaluateConfig(Section):
         "inception", "`inception`, a file of its weights, or a timm, transformers or open_clip model."
     )
     inception_layer: Literal[64, 192, 768, 2048] = key(2048, "Width of the Inception layer; published FID uses 2048.")
-    kid_subsets: Count = key(100, "Subsets that KID averages over.")
+    kid_subsets: Images = key(100, "Subsets that KID averages over.")
     kid_subset_size: Count = key(1000, "Images in each, at most.", ge=2)
     is_splits: Count = key(10, "Parts that the Inception Score averages over, at most.")
     lpips_net: Literal["alex", "vgg", "squeeze"] = key("alex", "LPIPS's backbone.")
@@ -131,7 +137,7 @@ class WatchConfig(Section):
 
     every_steps: Count | None = key(None, "Updates between looks. Default: as often as a tenth of the time allows.")
     max_prompts: Count = key(16, "Prompts that are watched, at most.")
-    seeds: Count | None = key(None, "Images of each prompt. Default: from 4 to 16, for about 32 in all.", ge=2)
+    seeds: Width | None = key(None, "Images of each prompt. Default: from 4 to 16, for about 32 in all.", ge=2)
     steps: Count | None = key(None, "Denoising steps. Default: those of evaluation, and 10 at most.")
     min_variety: Share = key(0.5, "A prompt that keeps less of its variety or of its contrast has collapsed.")
     rewards: list[RewardConfig] = key([], "Rewards that are watched and not trained.")

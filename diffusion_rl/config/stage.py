@@ -120,8 +120,8 @@ class RunConfig(Sections):
 
     def _unused_sample_keys(self) -> dict[str, str]:
         reasons = {}
-        if self.training_sample.guidance_scale == self.evaluation_sample.guidance_scale == 1:
-            reasons["sample.negative_prompt"] = "sample.guidance_scale is 1"
+        if self.training_sample.is_unguided and self.evaluation_sample.is_unguided:
+            reasons["sample.negative_prompt"] = "sample.guidance_scale is 1 or less"
         if self.evaluate:
             replaced = self.evaluate.sample.model_dump(exclude_none=True).keys()
             if training := self.trainer_settings.training_sampler():

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from diffusion_rl.config.base import Count, Name, Natural, NonNegative, Off, Positive, Section, Share, key
+from diffusion_rl.config.base import Count, Images, Name, Natural, NonNegative, Off, Positive, Section, Share, key
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
@@ -88,7 +88,7 @@ class TrainConfig(Section):
 
     epochs: Count = key(100, "Passes over the data; for trainers with rewards, rollouts.")
     max_steps: Count | None = key(None, "Optimiser updates. When set, it replaces `epochs`.")
-    batch_size: Count = key(4, "Samples in an update, over all processes. Default for `ddpo`: 64.", resumable=False)
+    batch_size: Images = key(4, "Samples in an update, over all processes. Default for `ddpo`: 64.", resumable=False)
     micro_batch_size: Count = key(4, "Samples in one backward pass of one process. Changes memory and speed only.")
     lr: Positive = key(3e-4, "Peak learning rate. Default for a whole pretrained UNet: 1e-5; for new tokens: 5e-3.")
     lr_schedule: LrScheduleConfig = key(LrScheduleConfig(), "Default: constant; `one_cycle` for new tokens.")

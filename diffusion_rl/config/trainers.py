@@ -8,6 +8,7 @@ from diffusion_rl.config.base import (
     PLUGIN,
     REQUIRED,
     Count,
+    Images,
     Location,
     Name,
     Natural,
@@ -19,6 +20,7 @@ from diffusion_rl.config.base import (
     Reference,
     Section,
     Share,
+    Width,
     by_type,
     key,
 )
@@ -162,8 +164,8 @@ class RewardedSettings(TrainerSettings):
 class PromptStatsConfig(Section):
     """A baseline for each prompt, from its recent rewards."""
 
-    buffer_size: Count = key(16, "Rewards remembered for each prompt.", ge=2)
-    min_count: Count = key(16, "A prompt with fewer uses the whole rollout's statistics.", ge=2)
+    buffer_size: Images = key(16, "Rewards remembered for each prompt.", ge=2)
+    min_count: Images = key(16, "A prompt with fewer uses the whole rollout's statistics.", ge=2)
 
     @model_validator(mode="after")
     def _reachable(self) -> Self:
@@ -181,10 +183,10 @@ class PolicySettings(RewardedSettings):
     normalize_rewards: bool | Literal["group"] = key(
         False, "Standardise each reward before the sum: over the rollout, or within each group."
     )
-    samples_per_epoch: Count = key(256, "Images in one rollout, over all processes.", ge=2)
+    samples_per_epoch: Images = key(256, "Images in one rollout, over all processes.", ge=2)
     inner_epochs: Count = key(1, "Passes over each rollout.")
     advantage_clip: Positive = key(5.0, "Advantages are clipped to plus or minus this.", resumable=True)
-    group_size: Count | None = key(None, "Samples that share a prompt and initial noise, and are compared.")
+    group_size: Images | None = key(None, "Samples that share a prompt and initial noise, and are compared.")
     advantage_scale: AdvantageScale = key("group", ADVANTAGE_SCALE)
     per_prompt_stats: PromptStatsConfig | Off = key(PromptStatsConfig(), "On by default unless groups are used.")
 
@@ -303,8 +305,8 @@ class BranchConfig(PolicySettings):
     longest_stride = 0.1
 
     type: Literal["branch"] = key(REQUIRED, "Reinforcement learning from rewards, with few network passes.")
-    samples_per_epoch: Count = key(32, "Images in one rollout, over all processes.", ge=2)
-    group_size: Count = key(4, "Branches of one trajectory. They come in pairs with opposite noise.", multiple_of=2)
+    samples_per_epoch: Images = key(32, "Images in one rollout, over all processes.", ge=2)
+    group_size: Images = key(4, "Branches of one trajectory. They come in pairs with opposite noise.", multiple_of=2)
     per_prompt_stats: Off = key(False, "The group is always the baseline.")
     advantage_scale: AdvantageScale = key("rank", ADVANTAGE_SCALE)
     latest: Natural | None = key(
@@ -342,7 +344,7 @@ class NFTConfig(PolicySettings):
     implementation = "diffusion_rl.trainers.nft:NFTTrainer"
 
     type: Literal["nft"] = key(REQUIRED, "Reinforcement learning from rewards, with no log-probabilities.")
-    group_size: Count = key(8, "Samples that share a prompt, and are compared.")
+    group_size: Images = key(8, "Samples that share a prompt, and are compared.")
     per_prompt_stats: Off = key(False, "The group is always the baseline.")
     advantage_scale: AdvantageScale = key("rollout", ADVANTAGE_SCALE)
     timestep_fraction: Share = key(1.0, "Share of the sampler's noise levels at which each image is trained.", gt=0)
@@ -379,7 +381,7 @@ class RewardBackpropConfig(RewardedSettings):
     type: Literal["reward_backprop"] = key(REQUIRED, "Backpropagation of differentiable rewards.")
     last_steps: Count = key(1, "Backpropagate through this many of the sampler's last steps (DRaFT-K).")
     min_last_steps: Count | None = key(None, "Draw each update's number from this up to `last_steps` (AlignProp).")
-    repeats: Natural = key(0, "Noise the finished image and take the last step again this often (DRaFT-LV).")
+    repeats: Natural = key(0, "Noise the finished image and take the last step again this often (DRaFT-LV).", le=100)
     random_step: RandomStepConfig | None = key(
         None, "Instead, stop each image at a random step and score that step's estimate of it (ReFL)."
     )
@@ -436,7 +438,7 @@ class PriorConfig(Section):
 
     prompt: Prompt = key(REQUIRED, "Caption of the class images.")
     path: Location = key(REQUIRED, "Their folder. Missing images are generated into it once.")
-    images: Count = key(100, "How many it should hold.")
+    images: Images = key(100, "How many it should hold.")
     weight: Positive = key(1.0, "Weight of their loss.")
 
 
@@ -493,7 +495,7 @@ class TokenConfig(Section):
 
     placeholder: Name = key(REQUIRED, "The new word, such as `<my-cat>`: lower case, with no spaces.")
     initializer: Name | None = key(None, "Words that its vectors start from. Leave out for a loaded placeholder.")
-    vectors: Count | None = key(None, "Vectors that it has. Default: one for each token of the initialiser.")
+    vectors: Width | None = key(None, "Vectors that it has. Default: one for each token of the initialiser.")
 
     @field_validator("placeholder")
     @classmethod

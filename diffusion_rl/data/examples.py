@@ -1,5 +1,7 @@
 """Examples: how they are captioned, split and decoded. Their order does not depend on the number of workers."""
 
+import hashlib
+import math
 import os
 import signal
 import threading
@@ -14,12 +16,13 @@ import numpy as np
 from PIL import Image, ImageOps
 from torch.utils.data import DataLoader, Dataset
 
-from diffusion_rl import redaction
+from diffusion_rl import limits, redaction
 from diffusion_rl.config.data import Splits, Transform
 from diffusion_rl.data.images import Buckets, Geometry, apply_transforms, decode_image, fit, is_random, to_torchvision
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
-from diffusion_rl.functional.randomness import permutation, seeded
+from diffusion_rl.functional.randomness import derive_seed, permutation, seeded
+from diffusion_rl.io.files import hash_texts
 from diffusion_rl.io.images import Size
 from diffusion_rl.io.text import clean_line
 
@@ -95,6 +98,7 @@ class ExampleLoader(Dataset[list[Example]]):
     def decode(self, example: Example) -> Example:
         """Replace the example's content by its pixels and geometry, or by an error."""
         try:
+            example = with_bytes(example)
             image = _picture(example)
             decoded = self._processed(example, image)
             if example.rejected is None:
@@ -135,9 +139,34 @@ class ExampleLoader(Dataset[list[Example]]):
             yield from decoded
 
 
+def with_bytes(example: Example) -> Example:
+    """The example with its files read. Its digest is made afresh, since they may have been edited."""
+    content = _read(example.content, example.name)
+    mask = example.mask_content and _read(example.mask_content, f"the mask of {example.name}")
+    read = replace(example, content=content, mask_content=mask)
+    if example.digest is None:
+        return read
+    digest = hashlib.sha256(content).hexdigest()
+    if example.rejected and example.rejected.content:
+        other = _read(example.rejected.content, example.rejected.name)
+        both = hash_texts([digest, hashlib.sha256(other).hexdigest()])
+        read = replace(read, rejected=replace(example.rejected, content=other, digest=both))
+    return replace(read, digest=hash_texts([digest, hashlib.sha256(mask).hexdigest()]) if mask else digest)
+
+
+def _read(content: Path | bytes | Callable[[], bytes], name: str) -> bytes:
+    if not isinstance(content, Path):
+        return content() if callable(content) else content
+    try:
+        if content.stat().st_size > limits.IMAGE_BYTES:
+            raise InputError(f"{name}: larger than the limit of {limits.IMAGE_BYTES:,} bytes")
+        return content.read_bytes()
+    except OSError as error:
+        raise InputError(f"{name}: unreadable image ({error.strerror})") from None
+
+
 def _picture(example: Example) -> Image.Image:
-    content = example.content() if callable(example.content) else example.content
-    return decode_image(content, example.name)
+    return decode_image(_read(example.content, example.name), example.name)
 
 
 def _mask(example: Example, image: Image.Image) -> Image.Image | None:
@@ -267,16 +296,37 @@ class ImageData(ABC):
         return None
 
 
-def split(items: Sequence[Item], shares: Splits | None, seed: int, unit: str) -> dict[str, list[Item]]:
+def split(
+    items: Sequence[Item], identify: Callable[[Item], str], shares: Splits | None, seed: int, unit: str
+) -> dict[str, list[Item]]:
     """Divide `items` into seeded train, val and test parts, each in the original order."""
-    val_count = _part_size(shares.val, len(items)) if shares else 0
-    test_count = _part_size(shares.test, len(items)) if shares else 0
-    held_out = val_count + test_count
-    if held_out >= len(items):
+    if shares is None:
+        return {"val": [], "test": [], "train": list(items)}
+    wanted = {"val": shares.val, "test": shares.test}
+    if shares.by == "order":
+        order = permutation(len(items), seed, "splits")
+        val_count, test_count = (_part_size(share, len(items)) for share in wanted.values())
+        held_out = val_count + test_count
+        parts = {"val": order[:val_count], "test": order[val_count:held_out], "train": order[held_out:]}
+    else:
+        parts = _by_lot([derive_seed(seed, "splits", identify(item)) / 2**63 for item in items], shares)
+    if not parts["train"] or any(share and not parts[name] for name, share in wanted.items()):
         raise InputError(f"data.splits: {len(items)} {unit} are too few to give each split at least one")
-    order = permutation(len(items), seed, "splits")
-    parts = {"val": order[:val_count], "test": order[val_count:held_out], "train": order[held_out:]}
     return {name: [items[index] for index in sorted(part)] for name, part in parts.items()}
+
+
+def _by_lot(lots: list[float], shares: Splits) -> dict[str, list[int]]:
+    """Each item has a lot in [0, 1). The lowest lots are for validation and the highest for the test.
+
+    Where chance leaves a part of a small set empty, it takes the nearest item.
+    """
+    order = sorted(range(len(lots)), key=lots.__getitem__)
+    val_count = max(sum(lot < shares.val for lot in lots), math.ceil(shares.val))
+    test_count = max(sum(lot >= 1 - shares.test for lot in lots), math.ceil(shares.test))
+    if val_count + test_count >= len(lots):
+        val_count, test_count = (_part_size(share, len(lots)) for share in (shares.val, shares.test))
+    test_start = max(val_count, len(lots) - test_count)
+    return {"val": order[:val_count], "test": order[test_start:], "train": order[val_count:test_start]}
 
 
 def _part_size(share: float, total: int) -> int:

@@ -1,6 +1,7 @@
 """A cache of the VAE's posteriors."""
 
 import hashlib
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +21,7 @@ from diffusion_rl.models.inputs import Inputs, concatenate
 from diffusion_rl.models.model import DiffusionModel
 
 _MEMORY_BYTES = 4 * 2**30
-_FORMAT = 2  # part of every key, so that entries with another meaning are not read
+_FORMAT = 3  # part of every key, so that entries with another meaning are not read
 
 
 class LatentCache:
@@ -48,6 +49,8 @@ class LatentCache:
             entry = load((self._folder / f"{digest}.safetensors").read_bytes())
         except (OSError, SafetensorError):  # a missing or damaged entry is made again
             return None
+        if entry.pop("checksum", torch.zeros(0)).tolist() != [_checksum(digest, entry)]:
+            return None
         self._remember(digest, entry)
         return entry
 
@@ -69,7 +72,7 @@ class LatentCache:
         self._remember(example.digest, entry)
         if self._folder:
             with atomic(self._folder / f"{example.digest}.safetensors", durable=False) as partial:
-                partial.write_bytes(save(entry))
+                partial.write_bytes(save(entry | {"checksum": torch.tensor([_checksum(example.digest, entry)])}))
         return entry
 
     def __call__(self, examples: Sequence[Example]) -> tuple[Inputs, Gaussian, Tensor | None]:
@@ -81,3 +84,7 @@ class LatentCache:
         height, width = (side * self.model.codec.downscale for side in entries["mean"].shape[-2:])
         inputs = replace(to_inputs(examples), images=None, geometry=entries["geometry"], size=Size(height, width))
         return inputs, Gaussian(entries["mean"], entries["std"]).to(self.model.device), entries.get("mask")
+
+
+def _checksum(digest: str, entry: dict[str, Tensor]) -> int:
+    return zlib.crc32(digest.encode() + save(entry))

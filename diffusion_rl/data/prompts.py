@@ -2,11 +2,12 @@
 
 import csv
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from diffusion_rl import redaction
+from diffusion_rl import limits, redaction
 from diffusion_rl.config.data import PromptsConfig
 from diffusion_rl.config.messages import nearest
 from diffusion_rl.data import tables
@@ -23,7 +24,9 @@ turkey fly llama camel bat gorilla hedgehog kangaroo""".split()  # noqa: SIM905
 ACTIVITIES = ["washing the dishes", "riding a bike", "playing chess"]
 
 _IMAGENET = {"imagenet_animals": slice(398), "imagenet_dogs": slice(151, 269), "imagenet_all": slice(1000)}
-_BUILT_IN = ["simple_animals", "nouns_activities", *_IMAGENET]
+BUILT_IN = ["simple_animals", "nouns_activities", *_IMAGENET]
+_TEXT_SUFFIXES = ("", ".txt", ".text", ".list", ".lst", ".prompt", ".prompts")
+_NOT_A_PROMPT = re.compile(r"^#.*|^\{\\rtf|\s--[a-z]+\b")
 _PROMPT_COLUMNS = ("prompt", "text", "caption", "prompts", "captions")
 
 
@@ -36,7 +39,7 @@ class PromptWithFields(str):
 def load_prompts(config: PromptsConfig) -> list[str]:
     if config.source is None:
         return list(config.prompts or [])
-    if config.column and config.source in _BUILT_IN:
+    if config.column and config.source in BUILT_IN:
         raise InputError(f"data.column has no effect, because {config.source} is a built-in list")
     if config.source == "simple_animals":
         return SIMPLE_ANIMALS
@@ -47,16 +50,40 @@ def load_prompts(config: PromptsConfig) -> list[str]:
         activities = read_lines(config.activities) if config.activities else ACTIVITIES
         subjects = [with_article(noun) for noun in nouns]
         return [f"{subject} {activity}" for subject in subjects for activity in activities]
-    path = local_copy(config.source)
-    if not path.exists():
-        hint = nearest(config.source, _BUILT_IN)
-        raise InputError(f"data.source: {config.source} is neither a file nor a built-in list{hint}")
-    files = training_files(path, [*tables.SUFFIXES, ".txt"]) if path.is_dir() else [path]
-    if not files:
-        raise InputError(f"data.source: {config.source} is a folder with no table of prompts")
-    if path.is_dir():
+    files = _prompt_files(config.source)
+    if len(files) > 1 or files[0] != Path(config.source):
         log.info("%s: prompts are read from %s", config.source, ", ".join(file.name for file in files[:5]))
     return [prompt for file in files for prompt in _read_prompt_file(file, config.column)]
+
+
+def _prompt_files(source: str) -> list[Path]:
+    path = local_copy(source)
+    if not path.exists():
+        raise InputError(f"data.source: {source} is neither a file nor a built-in list{nearest(source, BUILT_IN)}")
+    files = training_files(path, [*tables.SUFFIXES, ".txt"]) if path.is_dir() else [path]
+    if not files:
+        raise InputError(f"data.source: {source} is a folder with no table of prompts")
+    texts = [file for file in files if file.suffix.lower() not in tables.COLUMNAR]
+    if sum(file.stat().st_size for file in texts) > limits.PROMPT_FILE_BYTES:
+        raise InputError(f"data.source: {source} is larger than the limit of {limits.PROMPT_FILE_BYTES:,} bytes")
+    return files
+
+
+def check_prompt_files(config: PromptsConfig) -> None:
+    """Refuse a list whose markup, comments or options would be trained on as words."""
+    files = [Path(name) for name in (config.nouns, config.activities) if name]
+    if config.source and config.source not in BUILT_IN:
+        files = [file for file in _prompt_files(config.source) if file.suffix.lower() not in tables.SUFFIXES]
+    for file in files:
+        if file.suffix.lower() not in _TEXT_SUFFIXES:
+            raise InputError(f"{file}: a {file.suffix} file is not a list of prompts; save it as plain text, in a .txt")
+        for number, line in enumerate(read_text(file).split("\n"), start=1):
+            if found := _NOT_A_PROMPT.findall(line.strip()):
+                raise InputError(
+                    f"{file}, line {number}: {', '.join(part.strip() for part in found):.80} looks like a comment, "
+                    "an option or markup, and would be trained on as words. Delete it; sample.negative_prompt and "
+                    "sample.size take the place of options. Prompts in a .jsonl file are read as they are"
+                )
 
 
 def _read_prompt_file(path: Path, column: str | None) -> Sequence[str]:
@@ -80,10 +107,15 @@ def _read_prompt_file(path: Path, column: str | None) -> Sequence[str]:
 def _headless_lines(path: Path, error: InputError, column: str | None) -> list[str]:
     """A list that was merely saved as .csv is read line by line, unless all of its lines look like rows."""
     lines = [line for line in read_text(path).split("\n") if line.strip()]
+    for number, line in enumerate(lines, start=1):
+        clean_line(line, f"{path}, line {number}")  # which refuses one that is too long for the csv module
     widths = ({len(cells) for cells in csv.reader(lines, delimiter=mark)} for mark in ",;\t")
     if column or any(len(found) == 1 and found != {1} for found in widths):
         raise InputError(f"{error}; data.column names another, and a .txt file is read as one prompt a line")
-    log.warning("%s, so each line is a prompt", error)
+    log.info("%s, so each line is a prompt", error)
+    rows = list(csv.reader(lines))
+    if all(len(cells) == 1 for cells in rows):  # a spreadsheet's one column, which has quotes around commas
+        return [clean_line(cells[0], str(path)) for cells in rows]
     return read_lines(path)
 
 

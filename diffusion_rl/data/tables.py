@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from diffusion_rl import redaction
 from diffusion_rl.config.parsing import parse_json, unique_keys
 from diffusion_rl.data.images import is_hidden
 from diffusion_rl.errors import InputError
+from diffusion_rl.io.files import hash_texts
 from diffusion_rl.io.hub import loading
 from diffusion_rl.io.text import read_text
 
@@ -89,6 +90,10 @@ class Cell:
     row: int
     column: str
 
+    @property
+    def identity(self) -> str:
+        return f"{_footer_digest(self.path)} {self.row_group} {self.row} {self.column}"
+
     def __call__(self) -> bytes:
         value = _column(self.path, self.row_group, self.column)[self.row].as_py()
         content = value.get("bytes") if isinstance(value, dict) else value
@@ -102,9 +107,16 @@ def _column(path: Path, group: int, name: str) -> Any:
     return ColumnarFile(path).read(group, [name])[name]
 
 
+@cache
+def _footer_digest(path: Path) -> str:
+    """A parquet file's footer has the size and the statistics of every column of every row group."""
+    return hash_texts([json.dumps(pyarrow.parquet.read_metadata(path).to_dict(), default=str)])
+
+
 def forget_cells() -> None:
     """The files may have changed since an earlier run of this process."""
     _column.cache_clear()
+    _footer_digest.cache_clear()
 
 
 class Row(NamedTuple):
@@ -237,11 +249,18 @@ def _is_quoted_by_cell(lines: list[str], delimiter: str) -> bool:
 def _find_header(lines: list[str], path: Path, wanted: Sequence[str]) -> _Header:
     """A title or Excel's `sep=;` may stand above the header."""
     for number, line in enumerate(lines[:_MAX_TITLE_LINES], start=1):
+        if len(line) > csv.field_size_limit():
+            raise InputError(f"{path}, line {number}: too long for a header, at {len(line):,} characters")
         # csv.Sniffer would choose the comma in a header such as `file_name;text;size, px`.
         splits = {mark: next(csv.reader([line], delimiter=mark, skipinitialspace=True), []) for mark in _DELIMITERS}
         for delimiter, columns in splits.items():
             if not find_column(columns, wanted):
                 continue
+            if not _is_plainly_a_header(line, delimiter, columns, lines[: number - 1], wanted):
+                raise InputError(
+                    f"{path}, line {number}: cannot tell whether {line.strip():.80} is the header or a row. Make the "
+                    f"header the first line, with a column called {wanted[0]}, or save a plain list as a .txt file"
+                )
             headings = [heading(column) for column in columns if column.strip()]
             if len(set(headings)) < len(headings):
                 raise InputError(f"{path}, line {number}: the header repeats a column")
@@ -251,6 +270,18 @@ def _find_header(lines: list[str], path: Path, wanted: Sequence[str]) -> _Header
                 columns.pop()
             return _Header(number, delimiter, columns)
     raise NoHeaderError(f"{path}: no header with a {' or '.join(wanted)} column")
+
+
+def _is_plainly_a_header(
+    line: str, delimiter: str, columns: list[str], above: list[str], wanted: Sequence[str]
+) -> bool:
+    """A prompt that is a list of tags may have one that is called "text", with a space after each comma."""
+    has_spaces = f"{delimiter} " in line
+    titles = [cells for cells in csv.reader(above, delimiter=delimiter) if any(cells)]
+    if find_column(columns, wanted[:1]):
+        return not (titles and has_spaces)
+    is_under_rows = any(sum(map(bool, cells)) >= len(columns) for cells in titles)
+    return not (has_spaces or is_under_rows)
 
 
 def local_copy(location: str) -> Path:

@@ -14,6 +14,7 @@ from urllib3.exceptions import HTTPError, InvalidHeader, LocationValueError, Max
 
 from diffusion_rl import limits
 from diffusion_rl.redaction import redact
+from diffusion_rl.trees import dotted
 from diffusion_rl.version import __version__
 
 Result = TypeVar("Result")
@@ -21,6 +22,7 @@ Result = TypeVar("Result")
 FIRST_PAUSE = 1.0
 """The back-off's unit in seconds. The first retry is immediate, and the next ones wait 2, 4, 8... units."""
 
+_QUOTA_PAUSES, _QUOTA_PAUSE = 4, 20  # quotas run by the minute
 _LONGEST_PAUSE = 30
 _LONGEST_RETRY_AFTER = 300
 _CHUNK_BYTES = 2**16
@@ -33,6 +35,11 @@ class StatusError(ConnectionError):
         super().__init__(message)
         self.response = response
         self.reason = reason
+
+    @property
+    def is_over_quota(self) -> bool:
+        """Whether the server asks for fewer requests, and does not say how long to wait."""
+        return self.response.status == 429 and "Retry-After" not in self.response.headers
 
     @property
     def is_temporary(self) -> bool:
@@ -66,6 +73,7 @@ def with_retries(attempt: Callable[[], Result], url: str, retries: int) -> Resul
     policy = Retry(
         total=retries, backoff_factor=FIRST_PAUSE, backoff_max=_LONGEST_PAUSE, retry_after_max=_LONGEST_RETRY_AFTER
     )
+    quota_pauses = 0
     while True:
         tries = len(policy.history) + 1
         failed = f"{redact(url)} failed after {tries} tries"
@@ -73,6 +81,10 @@ def with_retries(attempt: Callable[[], Result], url: str, retries: int) -> Resul
         try:
             return attempt()
         except StatusError as error:
+            if error.is_over_quota and retries and quota_pauses < _QUOTA_PAUSES:
+                quota_pauses += 1
+                time.sleep(_QUOTA_PAUSE * FIRST_PAUSE)
+                continue
             if tries > retries or not error.is_temporary:
                 raise StatusError(f"{failed}: {error}", error.response, error.reason) from None
             response = error.response
@@ -150,9 +162,11 @@ def _stated_reason(reply: bytes) -> str:
         content = json.loads(reply)
     except (ValueError, RecursionError):
         return ""
-    match content:
+    match content[0] if isinstance(content, list) and content else content:  # Google's errors may come in a list
         case {"error": {"message": str(reason)}} | {"message": str(reason)}:
             return reason
         case {"error": str(reason)} | {"detail": str(reason)}:
             return reason
+        case {"detail": [{"msg": str(reason), "loc": list(place)}, *_]}:
+            return f"{dotted(tuple(place))}: {reason}"
     return ""

@@ -123,16 +123,20 @@ def check_repository_name(repository: str) -> None:
         raise InputError(f"--push {repository}: expected OWNER/NAME. {error}") from None
 
 
-def upload(folder: Path, files: Sequence[str], repository: str, message: str) -> str:
-    """Upload these files of `folder` and no others, and return the repository's address. A new one is private."""
+def upload(folder: Path, files: Sequence[str], repository: str, message: str, public: bool) -> str:
+    """Upload these files of `folder` and no others, and return the address. Only `public` lets everyone see them."""
     hub = HfApi()
+    problem = f"--push {repository}: the export is in {folder}, but was not uploaded"
     try:
-        address = hub.create_repo(repository, private=True, exist_ok=True)
+        address = hub.create_repo(repository, private=not public, exist_ok=True)
+        if not public and not hub.repo_info(address.repo_id).private:
+            raise InputError(f"{problem}, because that repository is public. Add --public if everyone may see it")
         hub.upload_folder(
             repo_id=address.repo_id, folder_path=folder, allow_patterns=list(files), commit_message=message
         )
+    except InputError:
+        raise
     except Exception as error:  # of the network, the hub or its client
-        problem = f"--push {repository}: the export is in {folder}, but was not uploaded"
         reason = " ".join(str(error).split())[:400]
         if getattr(getattr(error, "response", None), "status_code", None) in _NOT_ALLOWED:
             advice = "Run `hf auth login`, or set HF_TOKEN, with a token that may write there"

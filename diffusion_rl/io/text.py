@@ -12,6 +12,8 @@ from diffusion_rl.errors import InputError
 log = redaction.logger(__name__)
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+# Any bytes pass for Windows-1252, in which other alphabets come out as whole words of accents or signs among letters.
+_NOT_WESTERN = re.compile(r"[\xc0-\xff]{4}|\b[\xc0-\xff]{3}\b|[^\x00-\x7f]{6}|[\xb1\xb3\xb6\xb9\xbe][a-z]")
 _BYTE_ORDER_MARK = "\ufeff"
 _ZERO_WIDTH_SPACE = "\u200b"
 _DOS_END_OF_FILE = "\x1a"
@@ -24,14 +26,16 @@ def decode(raw: bytes, name: str) -> str:
     match = from_bytes(raw, cp_isolation=_ENCODINGS, steps=1, chunk_size=0, preemptive_behaviour=False).best()
     if match is None or "\0" in str(match):
         raise InputError(f"{name}: not text, or in an unknown encoding; save it as UTF-8")
-    if match.encoding == "cp1252":
-        log.warning("%s is not UTF-8; read as Windows-1252", name)
+    if match.encoding == "cp1252" and _NOT_WESTERN.search(str(match)):
+        raise InputError(f"{name}: in an older encoding of another alphabet; save it as UTF-8")
     text = str(match).lstrip(_BYTE_ORDER_MARK).rstrip(_DOS_END_OF_FILE)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: str | Path, max_bytes: int = limits.TEXT_FILE_BYTES) -> str:
+def read_text(path: str | Path, max_bytes: int = limits.TEXT_FILE_BYTES, may_be_a_pipe: bool = False) -> str:
     try:
+        if not may_be_a_pipe and (Path(path).is_fifo() or Path(path).is_char_device()):
+            raise InputError(f"{path} is a pipe or a device, and not a file")
         if Path(path).stat().st_size > max_bytes:
             raise InputError(f"{path}: larger than the limit of {max_bytes:,} bytes")
         with open(path, "rb") as file:

@@ -1,20 +1,23 @@
 """From a config to a model."""
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from diffusion_rl.config.base import ELSEWHERE, is_safetensors, locations
 from diffusion_rl.config.model import CascadeArchitecture, ModelConfig
 from diffusion_rl.config.sections import Sections
-from diffusion_rl.errors import InputError
+from diffusion_rl.errors import ChangedError, InputError
 from diffusion_rl.functional.randomness import seeded
+from diffusion_rl.io.files import hash_texts, sha256
+from diffusion_rl.io.hub import checksum
 from diffusion_rl.io.images import Size
 from diffusion_rl.models.families import cascade, flux, klein, pixel, qwen_image, sd, sd3, sdxl, z_image
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.source import INDEX, SingleFile, Source, check_checkpoint, guess_configs
 from diffusion_rl.models.weights.delta import merge_into
-from diffusion_rl.models.weights.files import read_lora
+from diffusion_rl.models.weights.files import lora_files, read_lora
 
 # By the `_class_name` in model_index.json. The last three have no stock pipeline, and name our own exports.
 _FAMILIES: dict[str, Callable[[Source, Sections], DiffusionModel]] = {
@@ -40,6 +43,8 @@ def load_model(config: Sections) -> DiffusionModel:
     """
     model = _build(config) if config.unet.architecture else _load_pretrained(config)
     _check_keys_apply(config, model)
+    if not config.unet.architecture:
+        model.fingerprints = _fingerprints(config.model, model)
     if config.model.tile_vae:
         model.networks["vae"].enable_tiling()
     for lora in config.model.loras:
@@ -50,6 +55,31 @@ def load_model(config: Sections) -> DiffusionModel:
     if config.sample.size:
         return _resized(model, config.sample.size)
     return model
+
+
+def _fingerprints(config: ModelConfig, model: DiffusionModel) -> dict[str, str]:
+    """They are taken before any LoRA is merged, which rounds differently on another machine."""
+    ending = " without its LoRAs" if config.loras else ""
+    fingerprints = {f"the base model's {name}{ending}": checksum(network) for name, network in model.networks.items()}
+    scheduler = {name: value for name, value in model.scheduler_config.items() if not name.startswith("_")}
+    loras = [sha256(file) for lora in config.loras for file in lora_files(Path(lora.path))]
+    fingerprints["the base model's scheduler"] = hash_texts([json.dumps(scheduler, sort_keys=True)])
+    fingerprints["the base model's LoRAs"] = hash_texts(loras)
+    return fingerprints
+
+
+def changed_inputs(saved: Mapping[str, str], present: Mapping[str, str]) -> str:
+    """The names of the fingerprints that differ, as a phrase."""
+    return " and ".join(name for name in present if saved.get(name, present[name]) != present[name])
+
+
+def check_base(saved: Mapping[str, str], model: DiffusionModel, trained: str) -> None:
+    """Refuse another base model than the one whose fingerprints were saved with the `trained` weights."""
+    if changed := changed_inputs(saved, model.fingerprints):
+        raise ChangedError(
+            f"{changed} changed since {trained} was trained. Put the original back, or give its place with "
+            "--set model.pretrained=PATH"
+        )
 
 
 def _check_keys_apply(config: Sections, model: DiffusionModel) -> None:

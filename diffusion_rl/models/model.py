@@ -127,6 +127,8 @@ class DiffusionModel:
     previous: "DiffusionModel | None" = None
     """In a cascade, the model whose images this one enlarges."""
     source: Source | None = None
+    fingerprints: dict[str, str] = field(default_factory=dict)
+    """Hashes of what it was loaded from, by their names in a sentence."""
 
     def __post_init__(self) -> None:
         self.schedule = self.schedule_for(None)

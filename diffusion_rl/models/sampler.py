@@ -123,9 +123,9 @@ class GuidedModel:
 
 
 def guide(model: DiffusionModel, settings: SampleConfig, inputs: Inputs, cache: bool = False) -> GuidedModel:
-    """Encode `inputs`, and their unconditional twins if classifier-free guidance applies."""
+    """Encode `inputs`, and their unconditional twins if guidance applies. As in diffusers, it starts above 1."""
     guided = conditioned(model, settings, inputs, cache)
-    if not model.has_classifier_free_guidance or guided.scale == 1:
+    if not model.has_classifier_free_guidance or guided.scale <= 1:
         return guided
     unconditional = inputs.dropped([True] * len(inputs), settings.negative_prompt)
     return replace(guided, negative=model.condition(unconditional, cache=cache))
@@ -143,13 +143,13 @@ def check_settings(model: DiffusionModel, settings: SampleConfig, steps_section:
     timesteps = len(model.schedule.training_timesteps())
     if settings.steps > timesteps:
         raise InputError(f"{steps_section}.steps = {settings.steps}: the schedule has only {timesteps} timesteps")
-    if settings.guidance_scale not in (None, 1) and not model.supports_guidance:
+    if (settings.guidance_scale or 0) > 1 and not model.supports_guidance:
         raise InputError("sample.guidance_scale has no effect, because the model is unconditional")
     text_keys = settings.changed("negative_prompt", "preview_prompts")
     if text_keys and not model.reads_text:
         raise InputError(f"sample.{text_keys[0]} has no effect, because the model reads no text")
     guidance = model.family.guidance.kind
-    if guidance == "distilled" and settings.guidance_scale not in (None, 1):
+    if guidance == "distilled" and (settings.guidance_scale or 0) > 1:
         raise InputError("sample.guidance_scale has no effect, because this model is distilled; leave it out")
     if guidance != "classifier-free" and settings.negative_prompt:
         raise InputError(f"sample.negative_prompt has no effect, because this model's guidance is {guidance}")

@@ -22,14 +22,14 @@ def has_bf16(device: torch.device) -> bool:
 def choose_dtype(
     precision: str, device: torch.device, needs_range: bool = False, needs_digits: bool = False
 ) -> torch.dtype:
-    """bf16 has the range of fp32, and fp16 has three more binary digits than bf16. Range comes first."""
+    """bf16 has the range of fp32, and fp16 has three more binary digits than bf16. Only fp32 has both."""
     if precision == "bf16" and device.type == "cuda" and not has_bf16(device):
         raise InputError('train.precision = "bf16": this GPU has no bf16; use auto')
     if precision == "fp16" and needs_range:
         raise InputError('train.precision = "fp16": this model overflows in it; use bf16 or auto')
     if precision != "auto":
         return _DTYPES[precision]
-    if has_bf16(device) and (needs_range or not needs_digits):
+    if has_bf16(device) and not needs_digits:
         return torch.bfloat16
     return torch.float16 if device.type == "cuda" and not needs_range else torch.float32
 

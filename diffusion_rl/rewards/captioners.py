@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import re
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
@@ -22,8 +23,8 @@ from diffusion_rl.rewards.remote import json_headers
 
 Answer = TypeVar("Answer")
 
-_PARALLEL_REQUESTS = 8
-_TOP_LOGPROBS = 20  # the most that OpenAI gives, and vLLM by default
+_TOP_LOGPROBS, _FEW_TOP_LOGPROBS = 20, 5  # the most that OpenAI gives, and that some of Azure's deployments do
+_CONTENT_REFUSAL = re.compile(r"safety|content[ _](policy|filter|management)|moderation|inappropriate", re.IGNORECASE)
 
 
 class YesNo(NamedTuple):
@@ -31,6 +32,10 @@ class YesNo(NamedTuple):
 
     yes: float
     no: float
+
+
+class NoAnswer(str):
+    """The empty text of a model that declined, or that spent all of its tokens on reasoning."""
 
 
 def _spells(token: str, word: str) -> bool:
@@ -94,7 +99,9 @@ class LocalModel:
         self.network.to(device)
         if self._dtype is None:  # the first move is to where it runs; later ones only offload it
             self._dtype = choose_dtype("auto", device)
-            self.network.to(self._dtype)
+            for parameter in self.network.parameters():  # buffers, such as rotary frequencies, keep their precision
+                if parameter.is_floating_point():
+                    parameter.data = parameter.data.to(self._dtype)
 
 
 class OpenAIEndpoint:
@@ -105,7 +112,7 @@ class OpenAIEndpoint:
         self.url = config.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self.options = {"max_tokens": config.max_tokens, "temperature": 0}
         self.headers = json_headers(config.api_key_env)
-        self._pool = DaemonPool(_PARALLEL_REQUESTS)
+        self._pool = DaemonPool(config.parallel_requests)
 
     def __call__(self, images: list[Image], questions: list[str]) -> list[str]:
         return list(self._pool.map(self._describe, images, questions))
@@ -114,10 +121,11 @@ class OpenAIEndpoint:
         return list(self._pool.map(self._weigh, images, questions))
 
     def _describe(self, image: Image, question: str) -> str:
-        return self._ask(image, question, _caption)
+        no_answer: str = NoAnswer()
+        return self._ask(image, question, _caption, no_answer)
 
     def _weigh(self, image: Image, question: str) -> YesNo:
-        answer = self._ask(image, question, _yes_or_no, logprobs=True, top_logprobs=_TOP_LOGPROBS)
+        answer: YesNo | None = self._ask(image, question, _yes_or_no, YesNo(0.0, 0.0), logprobs=True)
         if answer is None:
             raise InputError(
                 f"{self.url} gave no top_logprobs, which a yes/no judge needs; "
@@ -125,18 +133,22 @@ class OpenAIEndpoint:
             )
         return answer
 
-    def _ask(self, image: Image, question: str, parse: Callable[[bytes], Answer], **extras: int) -> Answer:
+    def _ask(
+        self, image: Image, question: str, parse: Callable[[bytes], Answer], if_refused: Answer, **extras: int
+    ) -> Answer:
         picture = "data:image/jpeg;base64," + base64.b64encode(encode(image, "JPEG", quality=95)).decode()
         content = [{"type": "image_url", "image_url": {"url": picture}}, {"type": "text", "text": question}]
         chat = {"model": self.config.model, "messages": [{"role": "user", "content": content}]}
 
-        options = self.options
+        options = ({"top_logprobs": _TOP_LOGPROBS} if extras else {}) | self.options
         while True:
             body = json.dumps(chat | extras | options).encode()
             try:
                 return request(self.url, body, self.config.timeout, self.config.retries, parse, self.headers)
             except StatusError as refusal:
                 adapted = _adapt_options(options, refusal)
+                if adapted == options and _refuses_the_picture(refusal):
+                    return if_refused
                 if adapted == options:
                     raise
                 options = adapted
@@ -147,15 +159,18 @@ class OpenAIEndpoint:
 
 
 def _caption(reply: bytes) -> str:
-    content = json.loads(reply)["choices"][0]["message"]["content"]
-    if content is None:  # the model declined, or spent all of its tokens on reasoning
-        return ""
+    choice = json.loads(reply)["choices"][0]
+    content = choice["message"]["content"]
+    if content is None or (not content and choice.get("finish_reason") in ("length", "content_filter")):
+        return NoAnswer()
     return content.strip()
 
 
 def _yes_or_no(reply: bytes) -> YesNo | None:
     """None if the reply has no log-probabilities. A word that is not among the likeliest tokens counts as 0."""
     match json.loads(reply)["choices"][0]:
+        case {"finish_reason": "content_filter"}:
+            return YesNo(0.0, 0.0)
         case {"message": {"refusal": str(reason)}} if reason:
             return YesNo(0.0, 0.0)
         case {"logprobs": {"content": [{"top_logprobs": list(likeliest)}, *_]}} if likeliest:
@@ -163,6 +178,11 @@ def _yes_or_no(reply: bytes) -> YesNo | None:
             no = sum(math.exp(entry["logprob"]) for entry in likeliest if _spells(entry["token"], "no"))
             return YesNo(yes, no)
     return None
+
+
+def _refuses_the_picture(refusal: StatusError) -> bool:
+    """Hosted models refuse some harmless pictures with an error, and would do so again on every resume."""
+    return refusal.response.status in (400, 403, 422) and bool(_CONTENT_REFUSAL.search(refusal.reason))
 
 
 def _adapt_options(options: dict[str, int], refusal: StatusError) -> dict[str, int]:
@@ -173,6 +193,8 @@ def _adapt_options(options: dict[str, int], refusal: StatusError) -> dict[str, i
     names_the_limit = "max_tokens" in refusal.reason or "max_completion_tokens" in refusal.reason
     if names_the_limit and "max_tokens" in adapted:
         adapted["max_completion_tokens"] = adapted.pop("max_tokens")
+    if "top_logprobs" in refusal.reason and "top_logprobs" in adapted:
+        adapted["top_logprobs"] = _FEW_TOP_LOGPROBS
     if "temperature" in refusal.reason:
         adapted.pop("temperature", None)
     return adapted

@@ -112,6 +112,7 @@ class Rewards:
         for index, (name, reward) in enumerate(zip(self.names, self.rewards, strict=True)):
             with _named_failures(name):
                 result = reward(images, prompts)
+                _check_no_none(result, prompts)
                 scores = torch.as_tensor(result.cpu() if isinstance(result, Tensor) else result, dtype=torch.float64)
             columns[:, index] = _checked(name, scores, images)
         return columns
@@ -196,6 +197,15 @@ def _users_line(error: Exception) -> str:
     not_theirs = (str(Path(__file__).parents[1]) + os.sep, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
     frames = [frame for frame in extract_tb(error.__traceback__) if not frame.filename.startswith(not_theirs)]
     return f" (line {frames[-1].lineno} of {Path(frames[-1].filename).name})" if frames else ""
+
+
+def _check_no_none(result: Any, prompts: list[str]) -> None:
+    advice = "it must give every image a number, so give 0 where it does not apply"
+    if result is None:
+        raise ValueError(f"it returned None; {advice}")
+    for score, prompt in zip(result if isinstance(result, list | tuple) else [], prompts, strict=False):
+        if score is None:
+            raise ValueError(f'it returned None for the prompt "{prompt:.80}"; {advice}')
 
 
 def _checked(name: str, scores: Tensor, images: Tensor) -> Tensor:

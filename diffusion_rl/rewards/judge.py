@@ -11,10 +11,12 @@ from diffusion_rl.config.rewards import PLACEHOLDER, JudgeConfig, OcrConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.images import to_pil
 from diffusion_rl.rewards.base import Reward, fields_of
-from diffusion_rl.rewards.captioners import YesNo, load_vlm
+from diffusion_rl.rewards.captioners import NoAnswer, load_vlm
 
 log = redaction.logger(__name__)
 
+
+_TOLERATED_ANSWERS, _TOLERATED_SHARE = 16, 0.25
 
 _NUMBER = r"-?\d+(?:\.\d+)?"
 _LABELLED_NUMBER = rf"\b(?:score|mark|rating)\W*?[:=]\W*?({_NUMBER})"
@@ -49,12 +51,30 @@ def read_mark(answer: str, scale: int) -> float | None:
     return mark if 0 <= mark <= scale else None
 
 
+class UnusableAnswers:
+    """Counts the answers that hold no verdict, which score 0, and ends the run if they are many."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+        self.answers = self.unusable = 0
+
+    def scores(self, scores: list[float | None], problem: str) -> list[float]:
+        self.answers += len(scores)
+        if None in scores:
+            if not self.unusable:
+                log.warning("reward %s: %s; such answers score 0, and are counted", self.label, problem)
+            self.unusable += scores.count(None)
+        if self.unusable > max(_TOLERATED_ANSWERS, _TOLERATED_SHARE * self.answers):
+            raise ValueError(f"{self.unusable} of its {self.answers} answers were unusable: {problem}")
+        return [score or 0.0 for score in scores]
+
+
 class Judge(Reward):
     def __init__(self, config: JudgeConfig) -> None:
         self.config = config
         one_token = config.vlm.model_copy(update={"max_tokens": 1})
         self.vlm = load_vlm(config.vlm if config.scale else one_token)
-        self._has_warned = False
+        self.unusable = UnusableAnswers(config.label)
 
     def check_prompt(self, prompt: str) -> None:
         fill(self.config.question, prompt)
@@ -63,27 +83,16 @@ class Judge(Reward):
         pictures = to_pil(images)
         questions = [fill(self.config.question, prompt) for prompt in prompts]
         if scale := self.config.scale:
-            return [self._share_of_scale(answer, scale) for answer in self.vlm(pictures, questions)]
-        return [self._share_of_yes(answer) for answer in self.vlm.yes_or_no(pictures, questions)]
+            return self._shares_of_scale(self.vlm(pictures, questions), scale)
+        answers = self.vlm.yes_or_no(pictures, questions)
+        shares = [yes / (yes + no) if yes + no else None for yes, no in answers]
+        return self.unusable.scores(shares, "a picture was refused, or its answer begins with neither yes nor no")
 
-    def _share_of_scale(self, answer: str, scale: int) -> float:
-        mark = read_mark(answer, scale)
-        if mark is None:
-            self._warn_once(f"the answer {redaction.redact(answer)!r:.200} holds no clear mark from 0 to {scale}")
-            return 0.0
-        return mark / scale
-
-    def _share_of_yes(self, answer: YesNo) -> float:
-        total = answer.yes + answer.no
-        if total == 0:
-            self._warn_once("an answer begins with neither yes nor no")
-            return 0.0
-        return answer.yes / total
-
-    def _warn_once(self, problem: str) -> None:
-        if not self._has_warned:
-            log.warning("reward %s: %s; such answers score 0, with no further warning", self.config.label, problem)
-        self._has_warned = True
+    def _shares_of_scale(self, answers: list[str], scale: int) -> list[float]:
+        marks = [read_mark(answer, scale) for answer in answers]
+        unclear = next((answer for answer, mark in zip(answers, marks, strict=True) if mark is None), "")
+        problem = f"the answer {redaction.redact(unclear)!r:.200} holds no clear mark from 0 to {scale}"
+        return self.unusable.scores([None if mark is None else mark / scale for mark in marks], problem)
 
     def to(self, device: torch.device) -> None:
         self.vlm.to(device)
@@ -114,6 +123,7 @@ class Ocr(Reward):
     def __init__(self, config: OcrConfig) -> None:
         self.question = config.question
         self.reader = load_vlm(config.vlm)
+        self.unusable = UnusableAnswers(config.label)
 
     def check_prompt(self, prompt: str) -> None:
         _target(prompt)
@@ -121,7 +131,11 @@ class Ocr(Reward):
     def __call__(self, images: Tensor, prompts: list[str]) -> list[float]:
         targets = [_target(prompt) for prompt in prompts]
         texts = self.reader(to_pil(images), [self.question] * len(images))
-        return [_spelling_score(_comparable(text), target) for text, target in zip(texts, targets, strict=True)]
+        pairs = zip(texts, targets, strict=True)
+        scores = [
+            None if isinstance(text, NoAnswer) else _spelling_score(_comparable(text), target) for text, target in pairs
+        ]
+        return self.unusable.scores(scores, "a picture was refused, or vlm.max_tokens ran out before the answer")
 
     def to(self, device: torch.device) -> None:
         self.reader.to(device)

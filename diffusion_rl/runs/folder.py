@@ -56,6 +56,11 @@ class RunFolder:
     def holds_a_run(self) -> bool:
         return bool(self.run_files() - {self.ledger.path})
 
+    @property
+    def is_a_run(self) -> bool:
+        """As `holds_a_run`, without looking through a folder that has no run's files at its top."""
+        return (self.ledger.path.is_file() or self.versions.is_file()) and self.holds_a_run
+
     def check_no_foreign_files(self) -> None:
         """A run's folder may hold other files, except under a run's own names. Any other folder must keep clear."""
         if self.path.exists() and not self.path.is_dir():
@@ -88,7 +93,15 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The operating system releases the lock however the process ends. A run that never starts leaves nothing."""
+        """The operating system releases the lock however the process ends. A run that never starts leaves nothing.
+
+        The folder of a stage has the lock of the whole run.
+        """
+        whole_run = RunFolder(self.path.resolve().parent)
+        if self.path.resolve().name in [stage.path.name for stage in whole_run.stages()]:
+            with whole_run.locked():
+                yield
+            return
         lock = self.path / _LOCK
         new_paths = [path for path in (lock, self.path, *self.path.parents) if not path.exists()]
         try:

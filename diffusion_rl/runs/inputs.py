@@ -3,6 +3,7 @@
 import glob
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from diffusion_rl.config.base import locations
 from diffusion_rl.config.stage import Config, RunConfig
@@ -27,11 +28,12 @@ def run_folders(config: Config) -> list[RunFolder]:
     return [own, *stages, *own.all_stages()]
 
 
-def check_unredacted(config: RunConfig) -> None:
+def check_unredacted(config: RunConfig, *unused_sections: str) -> None:
     """Refuse a saved config whose secrets have not been put back."""
-    needed = config.model_dump(mode="json", exclude={"tracker": True, "stages": {"__all__": {"tracker"}}})
+    unused: Any = dict.fromkeys(["tracker", *unused_sections], True)
+    needed = config.model_dump(mode="json", exclude=unused | {"stages": {"__all__": unused}})
     if keys := redacted_keys(needed):
-        raise InputError(f"{keys[0]} held a secret, which was not saved; give it again with --set {keys[0]}=VALUE")
+        raise InputError(f"{keys[0]} may hold a secret, so it was not saved; give it again with --set {keys[0]}=VALUE")
 
 
 def check_inputs(config: Config) -> None:
@@ -41,8 +43,7 @@ def check_inputs(config: Config) -> None:
         for key, location in locations(stage):
             if key not in ("output_dir", "load.path"):
                 _check_location(key, location, folders)
-            if key in _PICTURE_FOLDERS and stage.sample.previews and _reads_the_run(Path(location), config):
-                raise InputError(f"output_dir is inside {key}, so the run's previews would be trained on: {location}")
+    _check_picture_folders(config)
     for folder in folders:
         folder.check_no_foreign_files()
 
@@ -54,9 +55,25 @@ def is_where_a_run_writes(path: Path, folders: list[RunFolder]) -> bool:
     return any(spelling.is_relative_to(place) for spelling in spellings for place in reserved)
 
 
-def _reads_the_run(pictures: Path, config: Config) -> bool:
-    run = Path(config.output_dir).resolve()
-    return run.is_relative_to(pictures.resolve()) and not is_hidden(run.relative_to(pictures.resolve()).as_posix())
+def picture_folders(stage: RunConfig) -> list[tuple[str, Path]]:
+    """The folders under which every picture is read, with their keys."""
+    return [(key, Path(location)) for key, location in locations(stage) if key in _PICTURE_FOLDERS]
+
+
+def is_read_with(path: Path, pictures: Path) -> bool:
+    path, pictures = path.resolve(), pictures.resolve()
+    return path.is_relative_to(pictures) and not is_hidden(path.relative_to(pictures).as_posix())
+
+
+def _check_picture_folders(config: Config) -> None:
+    stages = config.resolved_stages()
+    places = [place for stage in stages for place in picture_folders(stage)]
+    for key, folder in places:
+        if any(stage.sample.previews for stage in stages) and is_read_with(Path(config.output_dir), folder):
+            raise InputError(f"output_dir is inside {key}, so the run's previews would be trained on: {folder}")
+        for other_key, other in places:
+            if other_key != key and is_read_with(other, folder):
+                raise InputError(f"{other_key} is inside {key}, so their pictures would be mixed up: {other}")
 
 
 def _check_location(key: str, location: str, folders: list[RunFolder]) -> None:

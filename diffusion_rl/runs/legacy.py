@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from diffusion_rl.config.base import EXPORT_MANIFEST
-from diffusion_rl.config.data import FolderConfig
+from diffusion_rl.config.data import FolderConfig, ImagesConfig
 from diffusion_rl.config.stage import RunConfig, Stage
 from diffusion_rl.runs.layout import (
     CHECKPOINT_INDEX,
@@ -30,6 +30,8 @@ def upgrade_index(index: dict[str, Any]) -> dict[str, Any]:
         state["progress"].pop(name, None)
     if index["config"]["trainer"].get("drift_budget"):
         state["budget"] = state["trainer"].pop("budget", None)
+    if "rewards" in index["config"]["trainer"]:
+        state["trainer"]["has_had_signal"] = True
     upgrade_config(index["config"])
     return index
 
@@ -40,6 +42,8 @@ def upgrade_config(saved: dict[str, Any]) -> None:
         evaluate["sample"] = {"eta": saved["sample"].get("eta", 1.0)}
     if (data := saved.get("data")) and data["type"] == "folder":
         data.setdefault("layout", "plain")
+    if data and data.get("splits"):
+        data["splits"].setdefault("by", "order")
 
 
 def with_stored_behaviour(stage: Stage, saved: RunConfig) -> Stage:
@@ -51,6 +55,9 @@ def with_stored_behaviour(stage: Stage, saved: RunConfig) -> Stage:
         stage = stage.model_copy(update={"evaluate": stage.evaluate.model_copy(update={"sample": sampler})})
     if isinstance(stage.data, FolderConfig) and isinstance(saved.data, FolderConfig):
         stage = stage.model_copy(update={"data": stage.data.with_defaults(layout=saved.data.layout)})
+    if isinstance(stage.data, ImagesConfig) and isinstance(saved.data, ImagesConfig) and stage.data.splits:
+        splits = stage.data.splits.with_defaults(by=saved.data.splits.by if saved.data.splits else "content")
+        stage = stage.model_copy(update={"data": stage.data.model_copy(update={"splits": splits})})
     return stage
 
 

@@ -13,6 +13,7 @@ from diffusion_rl.config.stage import Config
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.best import choose_best, choose_export
 from diffusion_rl.models.weights.delta import DeltaSource
+from diffusion_rl.runs import legacy
 from diffusion_rl.runs.checkpoints import INDEX, Checkpoint, Checkpoints
 from diffusion_rl.runs.export.files import has_pipeline, read_adapters, read_manifest
 from diffusion_rl.runs.folder import RunFolder
@@ -25,6 +26,7 @@ class Result(NamedTuple):
 
     config: Config
     delta: DeltaSource
+    fingerprints: dict[str, str]
 
 
 def latest_checkpoint(path: Path) -> Checkpoint | None:
@@ -96,16 +98,24 @@ def _latest_of_any_stage(path: Path) -> Checkpoint:
     raise InputError(f"{path} is not a run, checkpoint or export folder, or has no complete checkpoint yet")
 
 
+def is_export(path: Path) -> bool:
+    """A run's folder is that run, even if an export was once written into it."""
+    return (path / EXPORT_MANIFEST).exists() and not RunFolder(path).is_a_run
+
+
 def open_result(path: Path) -> Result:
-    if not (path / EXPORT_MANIFEST).exists():
+    if not is_export(path):
         checkpoint = result_checkpoint(path)
-        return Result(checkpoint.config(), lambda _model: checkpoint.result())
-    return Result(exported_config(path, recorded_config(path)), partial(read_adapters, path))
+        return Result(checkpoint.config(), lambda _model: checkpoint.result(), checkpoint.fingerprints)
+    config = exported_config(path, recorded_config(path))
+    return Result(config, partial(read_adapters, path), read_manifest(path).get("fingerprints", {}))
 
 
 def recorded_config(export: Path) -> dict[str, Any]:
     """The config that an export was trained with, with its private parts where they are known."""
-    return restored(read_manifest(export)["config"], export)
+    recorded = read_manifest(export)["config"]
+    legacy.upgrade_config(recorded)
+    return restored(recorded, export)
 
 
 def exported_config(export: Path, recorded: dict[str, Any]) -> Config:

@@ -1,22 +1,19 @@
 """Where a run goes on from, and which settings may differ when it does."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
-
-from pydantic import BaseModel
 
 from diffusion_rl import redaction
-from diffusion_rl.config.base import EXPORT_MANIFEST, is_resumable
+from diffusion_rl.config.base import EXPORT_MANIFEST
 from diffusion_rl.config.loading import validate
-from diffusion_rl.config.stage import Config, RunConfig, Stage, as_json
+from diffusion_rl.config.stage import Config, Stage
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import cache_folder
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.delta import DeltaSource, Weights, describe_lora, lora_factors
 from diffusion_rl.models.weights.files import lora_files, read_lora
+from diffusion_rl.runs.changes import check_resumable
 from diffusion_rl.runs.checkpoints import INDEX, Checkpoint, Checkpoints
 from diffusion_rl.runs.export.files import has_pipeline, read_manifest
 from diffusion_rl.runs.folder import RunFolder
@@ -24,7 +21,6 @@ from diffusion_rl.runs.inputs import is_where_a_run_writes, run_folders
 from diffusion_rl.runs.legacy import with_stored_behaviour
 from diffusion_rl.runs.results import latest_checkpoint, open_result
 from diffusion_rl.trainers.base import find_trainer
-from diffusion_rl.trees import KeyPath, dotted
 
 log = redaction.logger(__name__)
 
@@ -36,6 +32,8 @@ class RemainingWork:
     """From which the first of them goes on."""
     handed_on: DeltaSource | None
     """What it starts from if it has no checkpoint."""
+    finished: Sequence[tuple[Stage, Checkpoint]] = ()
+    """The stages before them, each with its last checkpoint."""
 
 
 def remaining_work(config: Config, resume: bool, overwrite: bool) -> RemainingWork:
@@ -57,7 +55,10 @@ def remaining_work(config: Config, resume: bool, overwrite: bool) -> RemainingWo
             raise InputError(f"load.path: {earlier} is an export, which cannot be resumed; leave out load.resume")
         log.info("%s has no complete checkpoint yet, so it starts afresh", earlier / stages[first].name)
     handed_on = open_result(earlier / stages[first - 1].name).delta if first > 0 else _loaded_delta(config)
-    return RemainingWork(stages[first:], checkpoints[first], handed_on)
+    finished = [
+        (stage, checkpoint) for stage, checkpoint in zip(stages[:first], checkpoints, strict=False) if checkpoint
+    ]
+    return RemainingWork(stages[first:], checkpoints[first], handed_on, finished)
 
 
 def _earlier_run(config: Config, resume: bool, overwrite: bool) -> Path | None:
@@ -117,18 +118,9 @@ def _resumed(stage: Stage, checkpoint: Checkpoint | None) -> Stage:
         return stage
     saved = checkpoint.config()
     stage = with_stored_behaviour(stage, saved)
-    check_resumable(saved, stage, find_trainer(stage.trainer_settings).settings, str(checkpoint.path))
+    check_resumable(checkpoint, stage, find_trainer(stage.trainer_settings).settings)
     _check_budget_is_no_tighter(stage.drift_budget, saved.drift_budget)
     return stage
-
-
-def _check_budget_is_no_tighter(budget: float | None, earlier: float | None) -> None:
-    """The best checkpoint and the EMA may already be further from the start than a tighter budget allows."""
-    if budget and (earlier is None or budget < earlier):
-        raise InputError(
-            f"trainer.drift_budget = {budget:g}: a resumed run may raise its budget, but not add or lower one. "
-            "Start a new run, or weaken this one's result with `diffusion-rl export --scale`"
-        )
 
 
 def _first_unfinished(stages: list[Stage], checkpoints: list[Checkpoint | None]) -> int:
@@ -197,67 +189,6 @@ def _foreign_lora(path: Path, model: DiffusionModel) -> Weights:
     return lora
 
 
-class Difference(NamedTuple):
-    path: KeyPath
-    old: Any
-    new: Any
-
-    def __str__(self) -> str:
-        return f"{dotted(self.path)} was {json.dumps(self.old)[:80]}, and is now {json.dumps(self.new)[:80]}"
-
-
-def check_resumable(saved: RunConfig, current: RunConfig, trainer: BaseModel, source: str) -> None:
-    """Raise InputError naming each setting whose change would invalidate the saved state.
-
-    `trainer` is the current trainer's settings, which for a plug-in are an instance of its own model.
-    """
-    declared = current.model_copy(update={"trainer": trainer})
-    before = _comparable(saved)
-    now = _comparable(current)
-    refused = [
-        f"  {difference}" for difference in _differences(before, now) if not _may_change(declared, difference.path)
-    ]
-    if refused:
-        advice = "Restore these, or start a new run from its weights: `load.path` without `load.resume`."
-        raise InputError("\n".join([f"cannot resume {source} with changed settings:", *refused, advice]))
-
-
-def _comparable(config: RunConfig) -> dict[str, Any]:
-    """Every key, as it would be after saving and reading back."""
-    values = Config.model_validate(as_json(config)).model_dump(mode="json")
-    if config.evaluate:
-        values["evaluate"]["sample"]["eta"] = config.evaluation_sample.eta
-    return values
-
-
-def _differences(old: Any, new: Any, path: KeyPath = ()) -> Iterator[Difference]:
-    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        for index, (before, after) in enumerate(zip(old, new, strict=True)):
-            yield from _differences(before, after, (*path, index))
-    elif isinstance(old, dict) and isinstance(new, dict):
-        for name in old | new:
-            yield from _differences(old.get(name), new.get(name), (*path, name))
-    elif old != new:
-        yield Difference(path, old, new)
-
-
-def _may_change(config: RunConfig, path: KeyPath) -> bool:
-    """Whether the key at `path`, or a section that holds it, is declared resumable."""
-    if path == ("evaluate",):  # switched on or off
-        return True
-    node: Any = config
-    for step in path:
-        if isinstance(step, int):
-            node = node[step]
-        elif not isinstance(node, BaseModel) or step not in type(node).model_fields:
-            return False
-        elif is_resumable(type(node), step):
-            return True
-        else:
-            node = getattr(node, step)
-    return False
-
-
 def _download_run(path: str, folder: Path) -> Path:
     """Fetch the latest checkpoint of ENTITY/PROJECT/RUN_ID, as a run folder under `folder`."""
     import wandb  # slow to import
@@ -268,3 +199,12 @@ def _download_run(path: str, folder: Path) -> Path:
         return Path(artifact.download(str(folder / artifact.digest)))
     except Exception as error:
         raise InputError(f"load.path: no checkpoint could be fetched from {path}: {error}") from None
+
+
+def _check_budget_is_no_tighter(budget: float | None, earlier: float | None) -> None:
+    """The best checkpoint and the EMA may already be further from the start than a tighter budget allows."""
+    if budget and (earlier is None or budget < earlier):
+        raise InputError(
+            f"trainer.drift_budget = {budget:g}: a resumed run may raise its budget, but not add or lower one. "
+            "Start a new run, or weaken this one's result with `diffusion-rl export --scale`"
+        )

@@ -84,6 +84,9 @@ class Trainer(ABC):
     def end_update(self, step: int) -> None:
         """Called when update number `step` has its final weights, whether it was applied or skipped."""
 
+    def check_result(self) -> None:
+        """Raise RunError if the finished run cannot have learned anything, so that it is not exported."""
+
     def updates_per_epoch(self) -> float:
         return 1
 
@@ -100,7 +103,7 @@ class Trainer(ABC):
         yield Inputs([prompts[index % len(prompts)] for index in range(count)])
 
     def fingerprints(self) -> dict[str, str]:
-        """A hash of each part of the data, by its name in a sentence. Resuming warns of those that changed."""
+        """A hash of each part of the data, by its name in a sentence. Resuming is refused if one has changed."""
         return {}
 
     def state_dict(self) -> dict[str, Any]:

@@ -40,7 +40,7 @@ log = redaction.logger(__name__)
 
 _TOLERATED_CLIPPING = 0.1
 _CLIPS_ON_ROUNDING = (
-    "the first update after a rollout clipped %.0f%% of its terms, on rounding alone, which slows learning. Use "
+    "an update clipped %.0f%% of its terms, probably because of rounding, which slows learning. Use "
     "train.precision fp16 or fp32, or one update a rollout (train.batch_size = trainer.samples_per_epoch), or a wider "
     "trainer.clip_range"
 )
@@ -224,9 +224,8 @@ class PolicyLoss:
             terms["loss"] = loss + self.settings.kl_weight * terms["kl"]
         return terms
 
-    def end_update(self, followed_a_rollout: bool) -> None:
-        """The weights that drew a rollout have a ratio of 1 on it, so what they clip is rounding."""
-        if followed_a_rollout and self._clipped and not self._has_warned:
+    def end_update(self, blames_rounding: bool) -> None:
+        if blames_rounding and self._clipped and not self._has_warned:
             share = float(torch.cat(self._clipped).mean())
             if share > _TOLERATED_CLIPPING:
                 self._has_warned = True
@@ -273,7 +272,8 @@ class DDPOTrainer(PolicyTrainer):
             if self.anchor:
                 batches = chain(batches, self._anchored(self.anchor, batch, trained_steps))
             yield Update(batches, self.config.train.batch_size * trained_steps, batch.metrics, batch.histograms)
-            self.policy_loss.end_update(followed_a_rollout=bool(batch.metrics))
+            # The weights that drew a rollout have a ratio of 1 on it. In bf16, any later ones round differently.
+            self.policy_loss.end_update(blames_rounding=bool(batch.metrics) or self.model.dtype == torch.bfloat16)
 
     def _with_reference(self, replay: Replay) -> Iterator[Transitions]:
         # All of the starting model's steps are taken first, so that its weights are swapped in once.

@@ -13,6 +13,7 @@ from diffusion_rl.config.data import FolderConfig, ImagesConfig, StoredImagesCon
 from diffusion_rl.data.examples import Captions, Example, by_size
 from diffusion_rl.data.images import Buckets
 from diffusion_rl.data.latents import LatentCache
+from diffusion_rl.data.listed.folder import check_layout
 from diffusion_rl.data.loading import open_images, to_inputs, to_masks
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional import losses
@@ -147,6 +148,10 @@ def timestep_sampler(kind: str, schedule: Schedule, processes: Processes) -> Fix
 
 class ImageTrainer(Trainer):
     """Opens the data, and holds some of it out."""
+
+    def check_new_run(self) -> None:
+        if isinstance(self.config.data, FolderConfig):
+            check_layout(self.config.data)
 
     def captions(self) -> Captions:
         return "required" if self.model.reads_text else "ignored"

@@ -40,6 +40,7 @@ class RewardBackpropTrainer(RewardedTrainer):
     def prepare(self) -> None:
         super().prepare()
         self.rewards.require_gradients(self.model.default_size, self.prompts.training[0])
+        self.scores_seen: set[float] = set()
         self.recompute = self.settings.checkpoints_rewards(self.config.unet)
         if self.recompute:
             self.model.codec.enable_gradient_checkpointing()
@@ -48,7 +49,13 @@ class RewardBackpropTrainer(RewardedTrainer):
         size = self.config.train.batch_size
         micro_batches = chunks(self.processes.shard(range(size)), self.config.train.micro_batch_size)
         for current in count(step):
+            self.signal.check()
             yield Update(map(partial(self._begin, current, self.prompts.draw(current, size)), micro_batches), size)
+
+    def end_update(self, step: int) -> None:
+        if not self.signal.was_seen:
+            scores = self.processes.gather(torch.tensor(list(self.scores_seen), dtype=torch.float64))
+            self.signal.note(self.config.train.batch_size, differ=len(scores.unique()) > 1)
 
     def _first_trained_step(self, update: int, own: Generator) -> int:
         steps, settings = self.sampler.steps, self.settings
@@ -101,6 +108,8 @@ class RewardBackpropTrainer(RewardedTrainer):
         scores = self.rewards.with_gradient(images, batch.inputs.prompts * len(versions), self.recompute)
         scores = scores.unflatten(0, (len(versions), -1))  # [versions, B, rewards]
         reward = scores @ self.rewards.weights.to(scores)
+        if not self.signal.was_seen:
+            self.scores_seen.update(reward[0].tolist())
         shortfall = -reward if self.settings.hinge is None else (self.settings.hinge - reward).clamp(min=0)
         if self.settings.normalize_gradient:
             (gradient,) = torch.autograd.grad(shortfall.sum(), scored)

@@ -3,17 +3,18 @@
 import json
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from diffusion_rl import redaction
 from diffusion_rl.config.data import PromptsConfig
 from diffusion_rl.config.rewards import RewardConfig
 from diffusion_rl.config.stage import Stage
 from diffusion_rl.config.trainers import RewardedSettings
-from diffusion_rl.data.prompts import load_prompts
-from diffusion_rl.errors import InputError
+from diffusion_rl.data.prompts import check_prompt_files, load_prompts
+from diffusion_rl.errors import InputError, RewardError
 from diffusion_rl.functional.losses import distance
 from diffusion_rl.functional.randomness import generator, permutation, randint
 from diffusion_rl.io.files import hash_texts
@@ -25,6 +26,11 @@ from diffusion_rl.models.weights.trainable import WeightCopy, network_parameters
 from diffusion_rl.rewards.base import fields_of
 from diffusion_rl.rewards.collection import Rewards
 from diffusion_rl.trainers.base import Trainer
+
+log = redaction.logger(__name__)
+
+
+_PATIENT_ROLLOUTS, _PATIENT_SCORES = 20, 512
 
 
 class Prompts:
@@ -67,7 +73,9 @@ def _load(config: Stage, model: DiffusionModel, rewards: Sequence[RewardConfig])
     if isinstance(config.data, PromptsConfig):
         if uses == {"ignored"}:
             raise InputError("data has no effect, because neither the model nor a reward reads prompts")
-        return load_prompts(config.data)
+        prompts = load_prompts(config.data)
+        log.info('%d prompts, of which the first is "%.100s"', len(prompts), prompts[0])
+        return prompts
     if "required" in uses:
         raise InputError('data: prompts are needed, such as {"type": "prompts", "source": "simple_animals"}')
     return [""]
@@ -100,6 +108,31 @@ class Anchor:
         return terms | {"loss": terms["loss"] + self.weight * squared, "anchor": squared}
 
 
+class Signal:
+    """Ends a run whose rewards have never told two pictures apart. A reward that is rarely given gets a fair chance."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.names = names
+        self.was_seen = False
+        self.rollouts = self.scores = 0
+
+    def note(self, scores: int, differ: bool) -> None:
+        self.rollouts += 1
+        self.scores += scores
+        self.was_seen |= differ
+        if not self.was_seen and self.rollouts == 1:
+            log.info("the scores of %s are all alike so far, so there is nothing to learn yet", ", ".join(self.names))
+
+    def check(self, is_last_chance: bool = False) -> None:
+        has_had_its_chance = self.rollouts >= _PATIENT_ROLLOUTS and self.scores >= _PATIENT_SCORES
+        if not self.was_seen and (has_had_its_chance or is_last_chance):
+            raise RewardError(
+                f"the reward {' + '.join(self.names)} gave the same score to all pictures that were compared, in "
+                f"{self.rollouts} rollouts with {self.scores} pictures, so there is nothing to learn. Check that it "
+                "works, with `diffusion-rl evaluate --fake FOLDER --reward ...`, or ask for something less rare"
+            )
+
+
 class RewardedTrainer(Trainer):
     """Trains the denoiser on its own images of some prompts."""
 
@@ -111,6 +144,10 @@ class RewardedTrainer(Trainer):
     start: WeightCopy
     """The weights before the first update."""
 
+    def check_new_run(self) -> None:
+        if isinstance(self.config.data, PromptsConfig):
+            check_prompt_files(self.config.data)
+
     def parameters(self) -> dict[str, nn.Parameter]:
         return network_parameters(self.model, self.config.unet)
 
@@ -120,6 +157,7 @@ class RewardedTrainer(Trainer):
         self.sampler = Sampler(model.schedule, config.training_sample)
         self.rewards = Rewards(settings.rewards, model.device)
         self.rewards.check_prompts([*self.prompts.training, *self.prompts.evaluation])
+        self.signal = Signal(self.rewards.names)
         self.start = WeightCopy(trained_weights(model), offload=not settings.needs_start_in_updates)
         if settings.drift_budget or settings.anchor_weight:
             self.anchor = Anchor(self.start, self.sampler, settings.anchor_weight)
@@ -129,11 +167,17 @@ class RewardedTrainer(Trainer):
         return guide(self.model, self.config.training_sample, inputs, cache=True)
 
     def fingerprints(self) -> dict[str, str]:
-        fingerprints = {"the prompts": hash_texts(self.prompts.training)}
-        fields = [fields_of(prompt) for prompt in self.prompts.training]
-        if any(fields):
-            fingerprints["the prompts' fields"] = hash_texts([json.dumps(row, sort_keys=True) for row in fields])
-        return fingerprints
+        fields = [json.dumps(fields_of(prompt), sort_keys=True) for prompt in self.prompts.training]
+        return {"the prompts": hash_texts(self.prompts.training), "the prompts' fields": hash_texts(fields)}
+
+    def check_result(self) -> None:
+        self.signal.check(is_last_chance=True)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"has_had_signal": self.signal.was_seen}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.signal.was_seen = state["has_had_signal"]
 
     def held_out(self, count: int) -> Iterator[Inputs]:
         yield self.prompts.held_out(count)

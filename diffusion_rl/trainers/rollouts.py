@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from diffusion_rl import redaction
 from diffusion_rl.config.stage import Stage
 from diffusion_rl.config.trainers import PolicySettings
 from diffusion_rl.functional import policy
@@ -19,9 +18,7 @@ from diffusion_rl.io.messages import Counter
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.rewards.collection import Rewards
-from diffusion_rl.trainers.rewarded import Prompts, RewardedTrainer
-
-log = redaction.logger(__name__)
+from diffusion_rl.trainers.rewarded import Prompts, RewardedTrainer, Signal
 
 
 class Advantages:
@@ -41,7 +38,6 @@ class Advantages:
         rewards = scores @ self.weights
         advantages = self._standardized(rewards, prompts)
         if (rewards == rewards[0]).all() or not advantages.any():
-            log.warning("the rewards that are compared are all equal, so this rollout teaches nothing")
             advantages = torch.zeros_like(rewards)
         return advantages.clamp(-self.settings.advantage_clip, self.settings.advantage_clip).float()
 
@@ -113,6 +109,7 @@ class Rollouts:
         model: DiffusionModel,
         prompts: Prompts,
         rewards: Rewards,
+        signal: Signal,
         processes: Processes,
     ) -> None:
         self.settings = settings
@@ -120,6 +117,7 @@ class Rollouts:
         self.model = model
         self.prompts = prompts
         self.rewards = rewards
+        self.signal = signal
         self.processes = processes
         self.advantages = Advantages(settings)
         self.group_size = settings.group_size or 1
@@ -142,8 +140,10 @@ class Rollouts:
             metrics: dict[str, float] = {}
             histograms: dict[str, list[float]] = {}
             if index == 0:
+                self.signal.check()
                 scores = self._roll_out(epoch, prompts, draw)
                 self._advantages = self.advantages(scores, prompts)
+                self.signal.note(len(scores), differ=bool(self._advantages.any()))
                 metrics, histograms = self._summary(epoch, scores)
             self._updates_left = self.updates_per_epoch - index - 1
             inner_epoch, batch = divmod(index, self.batches_per_pass)
@@ -227,7 +227,9 @@ class PolicyTrainer(RewardedTrainer):
     def prepare(self) -> None:
         super().prepare()
         self.rewards.try_out(self.model.default_size, self.prompts.training[0])
-        self.rollouts = Rollouts(self.settings, self.config, self.model, self.prompts, self.rewards, self.processes)
+        self.rollouts = Rollouts(
+            self.settings, self.config, self.model, self.prompts, self.rewards, self.signal, self.processes
+        )
 
     def updates_per_epoch(self) -> int:
         return self.rollouts.updates_per_epoch
@@ -236,10 +238,13 @@ class PolicyTrainer(RewardedTrainer):
         return self.config.train.batch_size / self.settings.inner_epochs
 
     def freeze_state(self) -> Callable[[], dict[str, Any]]:
-        return self.rollouts.freeze_state()
+        others = super().state_dict()
+        rollouts = self.rollouts.freeze_state()
+        return lambda: others | rollouts()
 
     def state_dict(self) -> dict[str, Any]:
         return self.freeze_state()()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
         self.rollouts.load_state_dict(state)

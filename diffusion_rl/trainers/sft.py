@@ -113,6 +113,8 @@ class SupervisedTrainer(ImageTrainer):
         model, settings = self.model, self.settings
         if settings.prior and not model.reads_text:
             raise InputError("trainer.prior needs a model that reads text")
+        if settings.prior:
+            _check_prompt(settings.prior)
         super().prepare()
         self.timesteps = timestep_sampler(settings.timestep_sampling, model.schedule, self.processes)
         text_trains = any(encoder.is_trained for encoder in model.text.values())
@@ -205,7 +207,7 @@ class SFTTrainer(SupervisedTrainer):
 def class_images(prior: PriorConfig, config: Stage, model: DiffusionModel, processes: Processes) -> ImageData:
     """The folder's images, after drawing those that it lacks."""
     # The first process's view of the folder counts, because another may already be writing into it.
-    missing = set(processes.from_main(sorted(_missing_numbers(prior))))
+    missing = set(processes.from_main(sorted(missing_numbers(prior))))
     if missing:
         log.info("drawing %d class images into %s", len(missing), prior.path)
         # Whole batches are drawn even if part of one exists, so that an interruption changes no image's rounding.
@@ -217,23 +219,26 @@ def class_images(prior: PriorConfig, config: Stage, model: DiffusionModel, proce
                 if number in missing:
                     save_png(image, Path(prior.path, _file_name(number)), prompt=prior.prompt)
     processes.wait()
-    _warn_of_another_prompt(prior)
     folder = FolderConfig(type="folder", path=prior.path, caption=prior.prompt, layout="plain")
     return open_images(folder, model, config.seed + 1, processes, "required")
 
 
-def _warn_of_another_prompt(prior: PriorConfig) -> None:
-    with suppress(OSError), Image.open(Path(prior.path, _file_name(0))) as first:  # the folder may hold the user's own
-        if first.info.get("prompt", prior.prompt) != prior.prompt:
-            message = 'the class images in %s were drawn for "%s", and not for "%s"; name another trainer.prior.path'
-            log.warning(message, prior.path, first.info["prompt"], prior.prompt)
+def _check_prompt(prior: PriorConfig) -> None:
+    """Drawn class images record their prompt. The folder may hold the user's own too."""
+    for path in sorted(Path(prior.path).glob("class-*.png")):
+        with suppress(OSError), Image.open(path) as image:
+            if image.info.get("prompt", prior.prompt) != prior.prompt:
+                raise InputError(
+                    f'{path} was drawn for "{image.info["prompt"]}", and not for "{prior.prompt}"; '
+                    "name another trainer.prior.path"
+                )
 
 
 def _file_name(number: int) -> str:
     return f"class-{number:05}.png"
 
 
-def _missing_numbers(prior: PriorConfig) -> set[int]:
+def missing_numbers(prior: PriorConfig) -> set[int]:
     present = images_among(list_files(Path(prior.path)))
     free = (number for number in count() if _file_name(number) not in present)
     return set(islice(free, max(0, prior.images - len(present))))

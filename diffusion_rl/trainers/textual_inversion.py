@@ -39,6 +39,7 @@ class TextualInversionTrainer(SupervisedTrainer):
     templates: list[str] | None
 
     def check_new_run(self) -> None:
+        super().check_new_run()
         loaded = {placeholder for encoder in self.model.text.values() for placeholder in encoder.placeholders}
         for token in self.settings.tokens:
             unused = token.changed("initializer", "vectors")

@@ -16,7 +16,6 @@ from diffusion_rl.config.trainers import RewardedSettings
 from diffusion_rl.data.shards.dataset import check_pipes
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import seeded
-from diffusion_rl.io.hub import checksum
 from diffusion_rl.models.loading import load_model
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.placement import place
@@ -50,7 +49,6 @@ class PreparedTrainer:
     parameters: dict[str, nn.Parameter]
     start: Weights
     """The weight delta before the first update."""
-    base_fingerprints: dict[str, str]
 
 
 def check_commands(config: RunConfig, allow_pipe: bool) -> None:
@@ -93,7 +91,6 @@ def prepare_trainer(
     model = load_model(config)
     check_settings(model, config.training_sample)
     check_settings(model, config.evaluation_sample)
-    fingerprints = base_fingerprints(config, model)
     loaded = source(model)
     with seeded(config.seed, "adapters"):
         apply_delta(model, loaded)
@@ -119,13 +116,7 @@ def prepare_trainer(
 
     place_model(model, config, parallel)
     trainer.prepare()
-    return PreparedTrainer(trainer, model, trained_weights(model), start, fingerprints)
-
-
-def base_fingerprints(config: RunConfig, model: DiffusionModel) -> dict[str, str]:
-    if config.unet.architecture:
-        return {}
-    return {f"the base model's {name}": checksum(network) for name, network in model.networks.items()}
+    return PreparedTrainer(trainer, model, trained_weights(model), start)
 
 
 def _changed_names(loaded: Weights, named: dict[str, nn.Parameter]) -> set[str]:

@@ -66,7 +66,8 @@ def explained_failures() -> Iterator[None]:
         if _is_out_of_memory(error):
             raise RunError(
                 "out of memory. Lower train.micro_batch_size and sample.batch_size, or set "
-                "unet.gradient_checkpointing; none of them changes the result, so the run can continue with --resume"
+                "unet.gradient_checkpointing; none of them changes the result, so the run can be resumed. If it never "
+                "got going, look at sample.size, unet.lora and model.quantize too"
             ) from error
         if _is_disk_full(error):
             raise RunError(

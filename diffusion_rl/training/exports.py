@@ -28,6 +28,8 @@ class Exports:
     looks: Looks
     recorder: Recorder
     processes: Processes
+    is_trial: bool = False
+    """A trial is too short to judge, and exports its last step to see that exporting works."""
 
     def snapshot(self) -> None:
         self.state.check_health()
@@ -41,7 +43,7 @@ class Exports:
 
     def hand_over(self) -> None:
         """Export the run's result, and delete the checkpoints that were kept only in case it had collapsed."""
-        step = self._choose()
+        step = self.state.progress.step if self.is_trial else self._choose()
         if step is None:
             raise RunError(self._nothing_to_export())
         if self.processes.is_main:
@@ -51,6 +53,7 @@ class Exports:
 
     def _choose(self) -> int | None:
         """The watch draws few pictures, so a step is exported only once a wider look has found no collapse either."""
+        self.state.trainer.check_result()
         recorder = self.recorder
         kept = recorder.kept_steps()
         wide_watch = cache(self.looks.wide_watch)

@@ -11,6 +11,7 @@ from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.delta import DeltaSource, Weights, is_token
 from diffusion_rl.parallel.launch import with_sharding
 from diffusion_rl.parallel.strategy import Parallel
+from diffusion_rl.runs.changes import check_finished_stage, check_same_inputs
 from diffusion_rl.runs.checkpoints import Checkpoint
 from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.trainers.rewarded import RewardedTrainer
@@ -51,7 +52,11 @@ class StageRun:
         ema = Ema(parameters, config.train.ema) if config.train.ema else None
         self.state = TrainingState(trainer, optimizer, ema)
         self.timetable = Timetable(config, trainer)
-        fingerprints = self.prepared.base_fingerprints | trainer.fingerprints()
+        fingerprints = model.fingerprints | trainer.fingerprints()
+        if checkpoint:
+            check_same_inputs(checkpoint, fingerprints)
+        if checkpoint and checkpoint.step >= self.timetable.total:
+            check_finished_stage(checkpoint, config)
         self.recorder = Recorder(config, self.folder, self._tracker(), fingerprints, self.processes)
 
         self.looks = Looks(trainer, self.timetable, self.recorder)
@@ -69,7 +74,7 @@ class StageRun:
 
         return WandbTracker(settings, self.config, console if settings.console else Tracker())
 
-    def run(self) -> None:
+    def run(self, is_trial: bool = False) -> None:
         log.info(
             "%s: training %s parameters for %d updates on %d x %s in %s",
             self.config.name or self.config.output_dir,
@@ -88,12 +93,11 @@ class StageRun:
             self.state.restore(self.checkpoint)
             self.recorder.resumed_from(self.state.progress)
             log.info("resuming from %s", self.checkpoint.path)
-            _warn_of_changes(self.checkpoint, self.recorder.fingerprints)
         self.processes.wait()
         if self.processes.is_main:
             self._prepare_folder()
         self.prepared.start.clear()  # it is on disk now
-        exports = Exports(self.config, self.state, self.looks, self.recorder, self.processes)
+        exports = Exports(self.config, self.state, self.looks, self.recorder, self.processes, is_trial)
         Loop(self.state, self.timetable, self.looks, exports, self.recorder, self.processes).run()
 
     def _prepare_folder(self) -> None:
@@ -109,12 +113,6 @@ class StageRun:
         else:
             checkpoints.save_start(self.prepared.start)
         self.folder.write_notes(self.looks.notes())
-
-
-def _warn_of_changes(checkpoint: Checkpoint, fingerprints: dict[str, str]) -> None:
-    changed = [name for name, saved in checkpoint.fingerprints.items() if fingerprints.get(name) != saved]
-    if changed:
-        log.warning("%s changed since the checkpoint was saved, so this is not the same run", " and ".join(changed))
 
 
 def _starting_delta(

@@ -12,8 +12,9 @@ from PIL import Image
 from torch.testing import assert_close
 
 from diffusion_rl import InputError
-from diffusion_rl.config.data import PromptsConfig
+from diffusion_rl.config.data import FolderConfig, PromptsConfig
 from diffusion_rl.data import tables
+from diffusion_rl.data.listed.folder import check_layout
 from diffusion_rl.data.prompts import load_prompts
 from diffusion_rl.functional.randomness import generators_for
 from diffusion_rl.runs import legacy
@@ -90,13 +91,14 @@ def test_a_data_set_that_was_saved_to_disk():
     assert list(captions(caption_lines="first").values()) == ["a"]
 
 
-def test_an_image_folder_with_splits_and_a_parquet_table(caplog):
+def test_an_image_folder_with_splits_and_a_parquet_table():
     for split in ("train", "test"):
         Path("own", split).mkdir(parents=True)
         Path("own", split, f"{split}.png").write_bytes(PNG)
         write_parquet(f"own/{split}/metadata.parquet", [{"file_name": f"{split}.png", "text": split}])
     assert captions() == {"train.png": "train", "test.png": "test"}
-    assert "the pictures in test are trained on like all others" in caplog.text
+    with pytest.raises(InputError, match=r"the pictures in test would be trained on.*data\.layout"):
+        check_layout(FolderConfig(type="folder", path="own"))
 
 
 def test_masks_are_not_pictures(caplog):
@@ -137,8 +139,9 @@ def test_counts_in_the_names_of_folders_repeat_their_pictures(make, caplog):
     held_out = build(make("sft", data={"path": "own", "splits": {"train": 0.5, "val": 0.5}})).trainer.data
     assert not {x.name for x in held_out.read("val")} & {x.name for x in next(held_out.batches(0, 20))}
     write_pictures("own/2024_holiday", 1)
-    assert build(make("sft", data={"path": "own"})).trainer.data.epoch_samples == 9
-    assert "is ignored, because not every picture's folder has one" in caplog.text
+    with pytest.raises(InputError, match="not every picture's folder has one"):
+        build(make("sft", data={"path": "own"}))
+    assert build(make("sft", data={"path": "own", "layout": "plain"})).trainer.data.epoch_samples == 9
 
 
 def test_a_run_from_before_layouts_goes_on_reading_its_folder_plainly(make):

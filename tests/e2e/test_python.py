@@ -13,6 +13,7 @@ import diffusion_rl
 from diffusion_rl import InputError
 from diffusion_rl.cli import main
 from diffusion_rl.config.stage import merge
+from diffusion_rl.errors import RunError
 from tests import plugins
 from tests.support.helpers import assert_same, column, train, weights, write_config
 
@@ -59,7 +60,10 @@ def test_lambdas_objects_and_options_in_stages_and_evaluation(quick):
         {"type": scaled, "options": {"factor": 3.0}, "name": "three"},
     ]
     scored = {"samples": 2, "metrics": [], "rewards": [partial(scaled, factor=4.0), Constant()]}
-    diffusion_rl.train(quick("ddpo", None, stages=[{"name": "a", "trainer": {"rewards": rewards}}], evaluate=scored))
+    with pytest.raises(RunError, match=r"lambda \+ lambda_2 \+ three gave the same score"):
+        diffusion_rl.train(
+            quick("ddpo", None, stages=[{"name": "a", "trainer": {"rewards": rewards}}], evaluate=scored)
+        )
     expected = {"lambda": 1, "lambda_2": 2, "three": 3, "scaled_2": 4, "Constant": 5}
     assert {name: column("run/a", f"eval/reward/{name}")[-1] for name in expected} == expected
     assert column("run/a", "reward/mean") == [1 + 10 * 2 + 3]

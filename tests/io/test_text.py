@@ -36,9 +36,8 @@ def test_any_utf8_is_read_as_utf8(text):
     assert decode(text.encode(), "x") == text
 
 
-def test_windows_1252_is_read_with_a_warning(caplog):
+def test_windows_1252_is_read():
     assert decode("“café”\r\n".encode("cp1252"), "a.txt") == "“café”\n"
-    assert "a.txt is not UTF-8" in caplog.text
 
 
 @pytest.mark.parametrize("raw", ["a cat".encode("utf-16-le"), b"\x81\x8d"])

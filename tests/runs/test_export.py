@@ -126,13 +126,11 @@ def test_the_kohya_file_says_what_it_is(three_stages):
     assert str(three_stages.parent) not in str(metadata)
 
 
-def test_a_base_model_that_moved_or_changed_is_named(three_stages, editable, caplog):
+def test_a_base_model_that_moved_is_taken_and_one_that_changed_is_not(three_stages, editable, capsys):
     moved = editable("sd")
     export(three_stages, "same", "--set", f"model.pretrained={moved}")
-    assert "is not the one" not in caplog.text
     (moved / UNET).write_bytes((moved / UNET).read_bytes()[:-4] + bytes(4))
-    export(three_stages, "other", "--set", f"model.pretrained={moved}")
-    assert "the base model's unet is not the one" in caplog.text
+    assert "unet changed" in refusal(capsys, three_stages, "--output", "other", "--set", f"model.pretrained={moved}")
 
 
 def test_bad_requests_write_nothing(three_stages, capsys):
@@ -174,7 +172,7 @@ class Hub:
     """Answers as the hub does to a client that creates a repository and commits small files."""
 
     def __init__(self):
-        self.files, self.created = {}, []
+        self.files, self.created, self.is_private = {}, [], True
 
     def __call__(self, request, body):
         address = f"http://{request.headers['Host']}/me/model"
@@ -184,6 +182,8 @@ class Hub:
         if request.path == "/api/repos/create":
             self.created.append(json.loads(body))
             reply = {"url": address}
+        elif request.path == "/api/models/me/model":
+            reply = {"id": "me/model", "private": self.is_private}
         elif request.path.startswith("/api/models/me/model/preupload/main"):
             files = json.loads(body)["files"]
             reply = {"files": [{"path": x["path"], "uploadMode": "regular", "shouldIgnore": False} for x in files]}
@@ -228,3 +228,12 @@ def test_a_refused_push_keeps_the_export_and_hides_the_token(hub, monkeypatch, c
     assert "hf_may_only_read" not in message
     assert Path("out/diffusion_rl.json").exists()
     assert not hub.files
+
+
+def test_a_push_to_a_public_repository_must_be_meant(hub, monkeypatch, capsys):
+    monkeypatch.setenv("HF_TOKEN", "hf_may_write")
+    hub.is_private = False
+    assert "--public" in refusal(capsys, RELEASED, "--output", "out", "--push", "me/model")
+    assert not hub.files
+    export(RELEASED, "again", "--push", "me/model", "--public")
+    assert UNET in hub.files

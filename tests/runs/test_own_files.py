@@ -244,7 +244,7 @@ def test_a_samples_grid_is_not_one_of_its_images(finished, built, capsys):
 
 
 @pytest.mark.parametrize("change", ["pictures", "captions", "shards", "prompts", "unet"])
-def test_resuming_names_what_changed(make, editable, caplog, change):
+def test_resuming_names_what_changed(make, editable, change):
     Path("prompts.txt").write_text("a cat")
     raw = make("sft", "pixel" if change == "unet" else "sd", data={"path": str(write_pictures("own", 2))})
     if change == "shards":
@@ -255,7 +255,6 @@ def test_resuming_names_what_changed(make, editable, caplog, change):
         raw["model"]["pretrained"] = str(editable("pixel"))
     train(raw, train={"max_steps": 1})
     train(raw, resume=True, train={"max_steps": 1})
-    assert "changed since" not in caplog.text
 
     if change == "pictures":
         picture(99).save("own/000.png")
@@ -268,8 +267,6 @@ def test_resuming_names_what_changed(make, editable, caplog, change):
     else:
         path = Path(raw["model"]["pretrained"], "unet/diffusion_pytorch_model.safetensors")
         path.write_bytes(path.read_bytes()[:-4] + bytes(4))
-    train(raw, resume=True, train={"max_steps": 2})
     name = "the base model's unet" if change == "unet" else f"the {change}"
-    assert [x for x in caplog.messages if "changed since" in x] == [
-        f"{name} changed since the checkpoint was saved, so this is not the same run"
-    ]
+    with pytest.raises(InputError, match=f": {name} changed since"):
+        train(raw, resume=True, train={"max_steps": 2})

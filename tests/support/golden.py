@@ -15,6 +15,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 import diffusion_rl
+from diffusion_rl.config.stage import merge
 from tests.support import tiny
 from tests.support.helpers import ROOT, write_pairs, write_pictures
 
@@ -169,6 +170,8 @@ def train(case, steps, resume=False):
     raw = CASES[case] | {"output_dir": "run"}
     raw["sample"] = {"steps": 4, "previews": 0} | raw.get("sample", {})
     raw["train"] = {"batch_size": 4, "micro_batch_size": 3, "precision": "fp32", "max_steps": steps} | raw["train"]
+    if "splits" in raw.get("data", {}) and not resume:  # which a resumed run must know by itself
+        raw = merge(raw, {"data": {"splits": {"by": "order"}}})
     diffusion_rl.train(diffusion_rl.Config.model_validate(raw), resume=resume)
 
 

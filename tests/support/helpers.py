@@ -82,7 +82,7 @@ def distance(first, second):
 
 
 def open_model(source):
-    config, start = open_result(Path(source))
+    config, start, _ = open_result(Path(source))
     apply_delta(model := load_model(config), start(model))
     return model, config.sample
 

@@ -29,7 +29,7 @@ class ListedData(ImageData):
         self.buckets = buckets
         self.seed = seed
         self.processes = processes
-        self.parts = split(examples, config.splits, seed, "images")
+        self.parts = split(examples, _content_key, config.splits, seed, "images")
         captioned = [example for example in self.parts["train"] if example.caption is not None]
         self.captions = [
             caption for example in captioned for caption in example.alternatives or [example.caption or ""]
@@ -73,8 +73,11 @@ class ListedData(ImageData):
 
     def fingerprints(self) -> dict[str, str]:
         examples = [example for part in self.parts.values() for example in part]
+        is_table_of_pairs = examples[0].digest is None
         return {
-            "the pictures": hash_texts(_content_key(example) for example in examples),
+            "the pairs" if is_table_of_pairs else "the pictures": hash_texts(
+                _content_key(example) for example in examples
+            ),
             "the captions": hash_texts(
                 "\n".join(example.alternatives) or example.caption or "" for example in examples
             ),
@@ -112,9 +115,9 @@ class ListedData(ImageData):
 
 
 def _content_key(example: Example) -> str:
-    """A parquet row has no digest, so its place and column stand for its picture."""
-    own = example.digest or repr(example.content)
-    return own + _content_key(example.rejected) if example.rejected else own
+    """Tables of pairs are too large to hash, so a row's place in its file stands for its picture."""
+    own = example.content.identity if example.digest is None and isinstance(example.content, Cell) else example.digest
+    return f"{own}{_content_key(example.rejected) if example.rejected else ''}"
 
 
 def _shuffled_order(examples: list[Example], *key: int | str) -> list[int]:

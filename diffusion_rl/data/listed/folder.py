@@ -1,11 +1,12 @@
 """From a folder to its examples. Each picture is decoded once, which gives its size and finds the broken ones."""
 
-import hashlib
+import json
 import os
 import posixpath
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -13,13 +14,21 @@ from pathlib import Path
 
 from diffusion_rl import limits, redaction
 from diffusion_rl.config.data import FolderConfig
-from diffusion_rl.data.examples import BrokenSamples, Captioner, Example, Lines, caption_columns, caption_lines
+from diffusion_rl.data.examples import (
+    BrokenSamples,
+    Captioner,
+    Example,
+    Lines,
+    caption_columns,
+    caption_lines,
+    with_bytes,
+)
 from diffusion_rl.data.images import EXTENSIONS, Geometry, decode_image, is_hidden
 from diffusion_rl.data.listed import layouts
 from diffusion_rl.data.tables import COLUMNAR, Cell, ColumnarFile, find_column, forget_cells, local_copy, training_files
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
-from diffusion_rl.io.files import hash_texts, sha256
+from diffusion_rl.io.files import atomic, cache_folder, hash_texts
 from diffusion_rl.io.text import read_text
 
 log = redaction.logger(__name__)
@@ -42,6 +51,8 @@ def list_files(folder: Path) -> dict[str, Path]:
         for name in names:
             if not is_hidden(name):
                 path = Path(parent, name)
+                if path.suffix[1:].lower() in EXTENSIONS and path.exists() and not path.is_file():
+                    raise InputError(f"{path} is a pipe or a device, and not a file; move it away")
                 files[layouts.comparable(path.relative_to(folder).as_posix())] = path
     return dict(sorted(files.items()))
 
@@ -87,6 +98,14 @@ class _Listed:
     caption: Callable[[], Lines | None]
 
 
+def check_layout(config: FolderConfig) -> None:
+    """Refuse subfolders whose names say that they are meant to be read otherwise than they would be."""
+    if config.layout == "auto":
+        layouts.check_folder_names(
+            config.path, layouts.without_labels(images_among(list_files(local_copy(config.path))))
+        )
+
+
 def scan_folder(config: FolderConfig, read_captions: bool) -> list[Example]:
     """Return the usable examples."""
     broken = BrokenSamples(config.path, config.max_broken)
@@ -94,9 +113,9 @@ def scan_folder(config: FolderConfig, read_captions: bool) -> list[Example]:
     captioner = Captioner(config.caption_lines)
 
     def examine(job: Sequence[_Listed]) -> list[Example]:
-        return [_examined(picture, captioner) for picture in job]
+        return [_examined(picture, captioner, sizes) for picture in job]
 
-    with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
+    with _known_sizes(config.path) as sizes, ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
         examined = list(chain.from_iterable(pool.map(examine, chunks(listed, _PICTURES_A_JOB))))
 
     usable = [example for example in examined if not example.error]
@@ -110,19 +129,35 @@ def scan_folder(config: FolderConfig, read_captions: bool) -> list[Example]:
     return usable
 
 
-def _examined(picture: _Listed, captioner: Captioner) -> Example:
+def _examined(picture: _Listed, captioner: Captioner, sizes: dict[str, list[int]]) -> Example:
+    """`sizes` has the height and width of the pictures that are known to decode, by digest, and takes new ones."""
     example = picture.example
     try:
-        content = example.content() if callable(example.content) else example.content
-        image = decode_image(content, example.name)
-        digest = sha256(content) if isinstance(content, Path) else hashlib.sha256(content).hexdigest()
-        if isinstance(example.mask_content, Path):
-            decode_image(example.mask_content, str(example.mask_content))
-            digest = hash_texts([digest, sha256(example.mask_content)])
-        examined = replace(example, digest=digest, geometry=Geometry(image.height, image.width))
+        read = with_bytes(replace(example, digest=""))
+        assert read.digest and isinstance(read.content, bytes)
+        if read.digest not in sizes:
+            image = decode_image(read.content, example.name)
+            if read.mask_content:
+                decode_image(read.mask_content, str(example.mask_content))
+            sizes[read.digest] = [image.height, image.width]
+        examined = replace(example, digest=read.digest, geometry=Geometry(*sizes[read.digest]))
         return captioner(examined, picture.caption())
     except InputError as error:
         return Example(example.name, error=str(error))
+
+
+@contextmanager
+def _known_sizes(folder: str) -> Iterator[dict[str, list[int]]]:
+    """They are kept in the user's cache, so that a folder's pictures are not all decoded at every start."""
+    path = cache_folder() / "sizes" / hash_texts([os.path.abspath(folder)])
+    sizes = {}
+    with suppress(OSError, ValueError):
+        sizes = json.loads(path.read_text())
+    known = len(sizes)
+    yield sizes
+    if len(sizes) > known:
+        with suppress(OSError), atomic(path, durable=False) as partial:  # without it, only time is lost
+            partial.write_text(json.dumps(sizes))
 
 
 def _list_pictures(config: FolderConfig, read_captions: bool, broken: BrokenSamples) -> list[_Listed]:
@@ -171,14 +206,14 @@ def _picture_files(folder: Folder, config: FolderConfig, read_captions: bool, br
         raise InputError(f"{config.path} holds masks, and no other images")
     masks = _masks(folder, config, len(folder.images) - len(names))
     concepts = {} if is_plain else layouts.concepts_by_folder(config.path, names)
-    if not is_plain:
-        layouts.warn_of_other_purposes(config.path, names)
     in_tables = _listed_captions(folder, config, broken) if read_captions else {}
 
     def caption(name: str) -> Lines | None:
-        if name in in_tables:
+        if in_tables.get(name):
             return in_tables[name]
         own = folder.sidecar_caption(name, ["txt"] if is_plain else ["txt", "caption"])
+        if own is None and name in in_tables:
+            return in_tables[name]
         concept = concepts.get(posixpath.dirname(name))
         return caption_lines(concept.caption, name) if own is None and concept else own
 

@@ -80,10 +80,7 @@ def concepts_by_folder(source: str, names: Collection[str]) -> dict[str, Concept
     folders = sorted({posixpath.dirname(name) for name in names})
     matches = {folder: _COUNTED_FOLDER.fullmatch(posixpath.basename(folder)) for folder in folders}
     concepts = {folder: Concept(int(match["repeats"]), match["words"]) for folder, match in matches.items() if match}
-    if not concepts:
-        return {}
     if len(concepts) < len(folders):
-        log.warning("%s: the count in %s is ignored, because not every picture's folder has one", source, min(concepts))
         return {}
     counts = ", ".join(f"{folder} {concept.repeats} times" for folder, concept in list(concepts.items())[:10])
     log.info(
@@ -92,11 +89,15 @@ def concepts_by_folder(source: str, names: Collection[str]) -> dict[str, Concept
     return concepts
 
 
-def warn_of_other_purposes(source: str, names: Collection[str]) -> None:
-    folders = {part for name in names for part in PurePosixPath(name).parts[:-1]}
-    if others := sorted(folder for folder in folders if folder.lower() in _OTHER_PURPOSES):
-        log.warning(
-            "%s: the pictures in %s are trained on like all others. To leave them out, name a subfolder in data.path; "
-            "class images go in trainer.prior.path",
-            *(source, " and ".join(others)),
+def check_folder_names(source: str, names: Collection[str]) -> None:
+    settle = 'Name a subfolder in data.path, or set data.layout to "plain" to train on every picture once'
+    parts = {part for name in names for part in PurePosixPath(name).parts[:-1]}
+    if others := sorted(part for part in parts if part.lower() in _OTHER_PURPOSES):
+        raise InputError(
+            f"{source}: the pictures in {' and '.join(others)} would be trained on like all others. {settle}. "
+            "data.splits holds pictures out, and class images go in trainer.prior.path"
         )
+    folders = {posixpath.dirname(name) for name in names}
+    counted = [folder for folder in folders if _COUNTED_FOLDER.fullmatch(posixpath.basename(folder))]
+    if 0 < len(counted) < len(folders):
+        raise InputError(f"{source}: {min(counted)} has a count, but not every picture's folder has one. {settle}")

@@ -12,7 +12,7 @@ from diffusion_rl.config.data import PairsConfig
 from diffusion_rl.data.examples import BrokenSamples, Example
 from diffusion_rl.data.listed import layouts
 from diffusion_rl.data.listed.folder import Folder
-from diffusion_rl.data.tables import Cell, ColumnarFile, forget_cells, local_copy, object_rows, training_files
+from diffusion_rl.data.tables import COLUMNAR, Cell, ColumnarFile, forget_cells, local_copy, object_rows, training_files
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import hash_texts, sha256
 from diffusion_rl.io.text import clean_line
@@ -32,6 +32,10 @@ def read_pairs(config: PairsConfig, needs_prompts: bool) -> list[Example]:
     path = local_copy(config.path)
     if not path.exists():
         raise InputError(f"data.path: {path} does not exist")
+    if path.name == _TABLE:
+        path = path.parent
+    if path.is_file() and path.suffix.lower() not in COLUMNAR:
+        raise InputError(f"data.path: {path} is no parquet file; give its folder, with the pairs in a {_TABLE}")
     needs_prompts = needs_prompts and config.caption is None
     tables = [path] if path.is_file() else training_files(path, [".parquet"])
     if (path / _TABLE).is_file():

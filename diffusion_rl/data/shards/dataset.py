@@ -188,7 +188,7 @@ class StreamedData(ImageData):
         self.caption_reader = CaptionReader(config.caption_column, config.caption_lines) if reads_captions else None
         self.source = redact_location(config.patterns[0])
         self.shards = Shards(config.patterns, config.max_broken)
-        self.parts = split(self.shards.urls, config.splits, seed, "shards")
+        self.parts = split(self.shards.urls, _file_name, config.splits, seed, "shards")
         self.position = Position(0, 0)
         self.embeddings: Embeddings | None = None
         if config.embeddings:
@@ -322,3 +322,8 @@ def _shuffled(examples: Iterable[Example], buffer_size: int, seed: int) -> Itera
     rng.shuffle(buffer)
     while buffer:
         yield buffer.pop()
+
+
+def _file_name(url: str) -> str:
+    """What stays of a shard's address when the set is moved, or its key renewed."""
+    return redact_location(url).partition("?")[0].replace("\\", "/").rpartition("/")[2]

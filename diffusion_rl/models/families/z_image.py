@@ -17,7 +17,9 @@ from diffusion_rl.models.text import Qwen3Encoder, without_padding
 # The stock pipeline guides by positive + g (positive - negative), so its g is our scale less 1.
 FAMILY = Family.large_flow(
     "ZImagePipeline",
-    Guidance("classifier-free", 6.0, lambda scale, negative_prompt: usual_arguments(scale - 1, negative_prompt)),
+    Guidance(
+        "classifier-free", 6.0, lambda scale, negative_prompt: usual_arguments(max(scale - 1, 0.0), negative_prompt)
+    ),
     ("to_q", "to_k", "to_v", "to_out.0", "w1", "w2", "w3"),
 )
 

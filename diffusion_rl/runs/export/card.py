@@ -11,9 +11,10 @@ import jinja2
 from huggingface_hub import ModelCardData
 
 from diffusion_rl.config.base import is_safetensors
-from diffusion_rl.config.data import PromptsConfig
+from diffusion_rl.config.data import PromptsConfig, ShapesConfig
 from diffusion_rl.config.stage import RunConfig
 from diffusion_rl.config.trainers import RewardedSettings
+from diffusion_rl.data.prompts import BUILT_IN
 from diffusion_rl.evaluation.best import Row, describe_choice, looks_by_step
 from diffusion_rl.io.hub import Repository
 from diffusion_rl.models.model import DiffusionModel
@@ -53,7 +54,7 @@ def write_card(
     pictures = []
     for sample, file in zip(samples, layout.CARD_PICTURES, strict=False):
         sample.image.save(export / file)
-        pictures.append(_Picture(public(sample.prompt), file))
+        pictures.append(_Picture(public(sample.prompt) if _may_show_prompts(config) else "", file))
     words = trigger_words(config, delta)
     kinds = _kinds(export, model, delta)
     text = _template().render(
@@ -66,6 +67,7 @@ def write_card(
         scale=scale,
         words=words,
         pictures=pictures,
+        no_prompt="not published" if model.reads_text else "none",
         choice=describe_choice(metrics, step, config.max_kid),
         gain=gain_of(look),
         gains={public(name): gain for name, gain in named_gains(look).items()},
@@ -73,6 +75,16 @@ def write_card(
         snippet=snippet(export, config, model, _example_prompt(config, words, pictures)),
     )
     (export / layout.CARD).write_text(text, encoding="utf-8", errors="replace")
+
+
+def _may_show_prompts(config: RunConfig) -> bool:
+    """Whether the previews' prompts were written in the config. Those from the user's data may be private."""
+    data = config.data
+    if config.sample.preview_prompts or (config.evaluate and config.evaluate.prompts) or isinstance(data, ShapesConfig):
+        return True
+    if isinstance(data, PromptsConfig):
+        return data.source is None or (data.source in BUILT_IN and not data.changed("nouns", "activities"))
+    return bool(getattr(data, "caption", None) or getattr(config.trainer, "templates", None))
 
 
 @cache
@@ -117,13 +129,13 @@ def _head(
     if words:
         head["instance_prompt"] = ", ".join(words)
     if model.reads_text and pictures:
-        head["widget"] = [{"text": picture.prompt, "output": {"url": picture.file}} for picture in pictures]
+        head["widget"] = [{"text": picture.prompt or "-", "output": {"url": picture.file}} for picture in pictures]
     return ModelCardData(**head).to_yaml()
 
 
 def _example_prompt(config: RunConfig, words: list[str], pictures: list[_Picture]) -> str:
     """A prompt that the run knows, and with a trigger word if there is any."""
-    known = [picture.prompt for picture in pictures]
+    known = [picture.prompt for picture in pictures if picture.prompt]
     if isinstance(config.data, PromptsConfig):
         known += [public(prompt) for prompt in config.data.prompts or []]
     if not words:

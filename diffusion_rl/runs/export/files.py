@@ -55,6 +55,7 @@ def write_export(
         "step": step,
         "scale": scale,
         "lora_is_merged": merges_lora,
+        "fingerprints": {} if whole else model.fingerprints,
         "config": publishable(as_json(config)),
     }
     (folder / EXPORT_MANIFEST).write_text(json.dumps(manifest, indent=2))
