@@ -17,7 +17,7 @@ $(QUANTIZERS): $(READY)
 	touch $@
 
 demo: $(READY)
-	$(BIN)/python train.py --config configs/demo_sentence.json --overwrite
+	$(BIN)/python train.py --config configs/demo_critic.json --overwrite
 
 demo-stages: $(READY)
 	$(BIN)/python train.py --config configs/pipeline_small.json --overwrite

@@ -36,7 +36,15 @@ class Case(NamedTuple):
 
 # What matters most comes first, since a slow card will not reach the end in time.
 PRECISIONS = [Case("ddpo_aesthetic", precision) for precision in ("fp16", "bf16", "fp32")]
-FIRST = [*PRECISIONS, Case("rl_klein"), Case("rl_klein", compile=True), Case("rl_flux"), Case("rl_z_image")]
+FIRST = [
+    *PRECISIONS,
+    Case("critic_sd15"),
+    Case("critic_klein"),
+    Case("rl_klein"),
+    Case("rl_klein", compile=True),
+    Case("rl_flux"),
+    Case("rl_z_image"),
+]
 OTHERS = [Case(name) for name in full_size.STARTERS if all(name != case.starter for case in FIRST)]
 CASES = [*FIRST, *OTHERS, Case("ddpo_aesthetic", compile=True)]
 SMALL_CASES = [*PRECISIONS[1:], Case("sft_lora")]

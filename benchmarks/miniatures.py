@@ -8,9 +8,9 @@ from diffusers import DiffusionPipeline
 
 import diffusion_rl
 from benchmarks import mini_sd, mini_sd3
-from diffusion_rl.config.loading import STARTER_CONFIGS
 from diffusion_rl.config.parsing import read_json
 from diffusion_rl.config.stage import merge
+from diffusion_rl.config.starters import STARTER_CONFIGS
 from diffusion_rl.runs.folder import RunFolder
 
 FOLDER = Path("runs/bench")

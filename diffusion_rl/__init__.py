@@ -8,7 +8,7 @@ from diffusion_rl.errors import InputError, RunError
 from diffusion_rl.version import __version__
 
 if TYPE_CHECKING:
-    from diffusion_rl.commands.train import train
+    from diffusion_rl.api import evaluate, export, sample, train
     from diffusion_rl.models.inputs import Inputs
     from diffusion_rl.models.weights.trainable import network_parameters
     from diffusion_rl.rewards.base import reward
@@ -22,9 +22,12 @@ __all__ = [
     "Trainer",
     "Update",
     "__version__",
+    "evaluate",
+    "export",
     "load_config",
     "network_parameters",
     "reward",
+    "sample",
     "train",
 ]
 
@@ -35,7 +38,7 @@ _LAZY = {
     "Update": "trainers.base",
     "network_parameters": "models.weights.trainable",
     "reward": "rewards.base",
-    "train": "commands.train",
+    **dict.fromkeys(["evaluate", "export", "sample", "train"], "api"),
 }
 
 

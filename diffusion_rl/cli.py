@@ -4,27 +4,24 @@ import argparse
 import json
 import math
 import os
+import re
 import shutil
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from diffusion_rl.config.loading import (
-    check_overwrites_what_it_names,
-    describe_plan,
-    load_config,
-    starter_file,
-    starter_names,
-)
-from diffusion_rl.config.parsing import apply_override, parse_json
-from diffusion_rl.config.sections import Metric
+from diffusion_rl import limits
+from diffusion_rl.commands.evaluate import Evaluation
+from diffusion_rl.commands.preflight import check_files, check_model, check_run
+from diffusion_rl.commands.resume import config_to_resume
+from diffusion_rl.config.loading import check_overwrites_what_it_names, describe_plan, load_config
+from diffusion_rl.config.stage import Config
+from diffusion_rl.config.starters import describe_starters, starter_file
 from diffusion_rl.errors import InputError, RunError
 from diffusion_rl.redaction import redact
-
-_RUN_SECTIONS = ("model.", "data.", "trainer.", "evaluate.rewards.")
 
 _BINDING = {"OMP_PROC_BIND": "spread", "OMP_PLACES": "cores"}
 
@@ -49,118 +46,112 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _train(args: argparse.Namespace) -> None:
     if args.trial and (args.check or args.resume or args.overwrite):
         raise InputError("--trial runs in a folder of its own, so it takes no --check, --resume or --overwrite")
-    config = load_config(args.config, args.set)
+    if (args.file is None) == (args.config is None):
+        raise InputError("give one config: a file, or the name of a starter")
+    file = args.file or args.config
+    config = load_config(file, args.set)
     if args.overwrite:
-        check_overwrites_what_it_names(args.config, config)
+        check_overwrites_what_it_names(file, config)
     if args.check:
         processes = int(os.environ.get("WORLD_SIZE", "1"))
         print("\n\n".join(describe_plan(stage, processes) for stage in config.resolved_stages()))
-        return
-    bind_threads()
+    elif args.trial:
+        check_files(config)
+        _start_torch()
+        from diffusion_rl.commands.trial import trial
+
+        for measured in trial(config, args.allow_pipe):
+            print(measured, end="\n\n")
+    else:
+        _run(config, resume=args.resume, overwrite=args.overwrite, allow_pipe=args.allow_pipe)
+
+
+def _resume(args: argparse.Namespace) -> None:
+    config = config_to_resume(args.run, args.step, args.output, args.set)
+    _run(config, resume=args.step is None, allow_pipe=args.allow_pipe)
+
+
+def _run(config: Config, **options: bool) -> None:
+    check_files(config)
+    _start_torch()
     from diffusion_rl.commands.train import train
-    from diffusion_rl.commands.trial import trial
+
+    train(config, **options)
+
+
+def _start_torch(largest_kept_block: int = 32 * 2**20) -> None:
+    bind_threads()
     from diffusion_rl.training.environment import keep_freed_memory
 
-    keep_freed_memory()
-    if not args.trial:
-        train(config, resume=args.resume, overwrite=args.overwrite, allow_pipe=args.allow_pipe)
-    elif trials := trial(config, args.allow_pipe):
-        print("\n\n".join(map(str, trials)))
+    keep_freed_memory(largest_kept_block)
+
+
+def _steer(args: argparse.Namespace) -> None:
+    check_model(args.model, "MODEL")
+    _start_torch()
+    from diffusion_rl.commands.steer import SteerRequest, write_steering_config
+
+    request = SteerRequest(
+        args.model, args.prompt, args.towards, args.liked, args.disliked, args.ratings, args.output, args.set
+    )
+    file = write_steering_config(request)
+    print(f"Config: {file}", file=sys.stderr)
+    _run(load_config(file))
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    _check_evaluation_arguments(args)
-    options = _evaluation_options(args)
-    bind_threads()
+    evaluation = Evaluation(
+        run=args.run,
+        real=args.real,
+        fake=args.fake,
+        metrics=args.metrics.split(",") if args.metrics else None,
+        rewards=args.reward,
+        features=args.features,
+        samples=args.samples,
+        seed=args.seed,
+        save_stats=args.save_stats,
+        overrides=args.set,
+        allow_pipe=args.allow_pipe,
+    )
     with redirect_stdout(sys.stderr):  # libraries print as they download
-        from diffusion_rl.commands.evaluate_run import EvaluationRequest, evaluate_run
-        from diffusion_rl.commands.evaluate_sets import evaluate_sets
-        from diffusion_rl.training.environment import keep_freed_memory
-
-        if args.run:
-            keep_freed_memory()
-            overrides = [assignment for assignment in args.set if assignment.startswith(_RUN_SECTIONS)]
-            result = evaluate_run(EvaluationRequest(args.run, args.real, options, overrides, args.allow_pipe))
-        else:
-            keep_freed_memory(2**17)  # or the features that pile up would pin the activations freed around them
-            result = evaluate_sets(args.real, args.fake, options, args.seed or 0, args.save_stats, args.allow_pipe)
+        # A set's features pile up, and would pin the larger activations that are freed around them.
+        _start_torch(32 * 2**20 if args.run else 2**17)
+        result = evaluation.scores()
     if os.environ.get("RANK", "0") == "0":
         # JSON has no NaN, which is the standard error of one image.
         result = {name: None if isinstance(x, float) and math.isnan(x) else x for name, x in result.items()}
         print(json.dumps(result) if args.json else _table(result))
 
 
-def _check_evaluation_arguments(args: argparse.Namespace) -> None:
-    if args.run:
-        is_complete = not (args.fake or args.save_stats)
-    elif args.save_stats:
-        is_complete = bool(args.real)
-    else:
-        is_complete = bool(args.fake)
-    if not is_complete:
-        raise InputError(
-            "give --real SRC --fake SRC, or --fake SRC --reward NAME, or --real SRC --save-stats FILE.npz, "
-            "or --run RUN with or without --real SRC"
-        )
-    if args.run and args.seed is not None:
-        raise InputError("--seed has no effect with --run, which uses the run's own held-out seeds")
-    if args.samples and not args.run:
-        raise InputError("--samples applies to --run alone; every image of a source is used")
-    if args.save_stats and args.save_stats.suffix != ".npz":
-        raise InputError(f"--save-stats {args.save_stats}: the name must end in .npz")
-    if args.save_stats and os.path.lexists(args.save_stats):
-        raise InputError(f"--save-stats {args.save_stats}: this file exists, and is not replaced; choose another name")
-
-
 def _table(result: dict[str, Any]) -> str:
     width = max(map(len, result)) + 2
     lines = []
     for name, value in result.items():
+        if name == "summary":
+            lines.append(f"\n{value}")
+            continue
         text = f"{value:.6g}" if isinstance(value, float) else str(value)
         lines.append(name.ljust(width) + text)
     return "\n".join(lines)
 
 
-def _evaluation_options(args: argparse.Namespace) -> dict[str, Any]:
-    names = [name.strip() for name in (args.metrics or "").split(",") if name.strip()]
-    metrics = [name.lower() for name in names if name.lower() in get_args(Metric)]
-    rewards = [{"type": name} for name in names if name.lower() not in metrics]
-    for text in args.reward:
-        try:
-            rewards.append(parse_json(text) if text.lstrip().startswith("{") else {"type": text})
-        except ValueError as error:
-            raise InputError(f"--reward {text}: {error}") from None
-    options = {"features": args.features, "samples": args.samples, "rewards": rewards or None}
-    options = {name: value for name, value in options.items() if value is not None}
-    if names:
-        options["metrics"] = metrics
-    allowed: tuple[str, ...] = ("kid_", "is_", "lpips_", "inception_")
-    if args.run:
-        allowed += ("prompts", "sample.")
-    for assignment in args.set:
-        if args.run and assignment.startswith(_RUN_SECTIONS):
-            continue
-        if not assignment.startswith(allowed):
-            raise InputError(
-                f"--set {assignment.partition('=')[0]}: only the metrics' own keys apply, such as kid_subset_size"
-            )
-        apply_override(options, assignment)
-    return options
-
-
 def _sample(args: argparse.Namespace) -> None:
-    bind_threads()
+    is_among_runs = Path(args.source).parent.is_dir() and "/" in args.source  # a hub id's owner is no folder here
+    if not Path(args.source).is_file() and (is_among_runs or args.step or Path(args.source).is_dir()):
+        check_run(Path(args.source), args.step)
+    check_model(args.source, "SOURCE")
+    _start_torch()
     from diffusion_rl.commands.sample import SampleRequest, sample
-    from diffusion_rl.training.environment import keep_freed_memory
 
-    keep_freed_memory()
     request = SampleRequest(
-        args.source, args.output, args.prompt, args.image, args.encoder, args.count, args.seed, args.set
+        args.source, args.prompt, args.image, args.encoder, args.count, args.seed, args.step, args.scale, args.set
     )
-    print(sample(request))
+    _, grid = sample(request, args.output)
+    print(grid)
 
 
 def _export(args: argparse.Namespace) -> None:
+    check_run(args.run, [args.step])
     from diffusion_rl.commands.export import ExportRequest, export
 
     print(export(ExportRequest(args.run, args.output, args.step, args.scale, args.push, args.public, args.set)))
@@ -179,7 +170,7 @@ def _validate(args: argparse.Namespace) -> None:
 
 
 def _starter(args: argparse.Namespace) -> None:
-    print(starter_file(args.name).read_text("utf-8").rstrip() if args.name else "\n".join(starter_names()))
+    print(starter_file(args.name).read_text("utf-8").rstrip() if args.name else describe_starters())
 
 
 def _schema(_: argparse.Namespace) -> None:
@@ -197,6 +188,9 @@ def _convert(args: argparse.Namespace) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
+    for run in args.runs:
+        if not (run / "config.json").is_file():
+            raise InputError(f"{run} is not a run folder: it has no config.json")
     from diffusion_rl.runs.report.pages import report
 
     print(report(args.runs, args.output))
@@ -218,11 +212,15 @@ def _step(text: str) -> int | str:
     return text if text == "best" else int(text)
 
 
-def _share(text: str) -> float:
+def _scale(text: str) -> float:
     with suppress(ValueError):
-        if 0 <= float(text) <= 1:
+        if abs(float(text)) <= limits.SCALE:
             return float(text)
-    raise argparse.ArgumentTypeError(f"{text} is not a number from 0 to 1")
+    raise argparse.ArgumentTypeError(f"{text} is not a number from -{limits.SCALE} to {limits.SCALE}")
+
+
+def _list_of(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    return lambda text: [parse(part.strip()) for part in text.split(",")]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -232,16 +230,38 @@ def _parser() -> argparse.ArgumentParser:
     def command(function: Any, text: str) -> Any:
         subparser = commands.add_parser(function.__name__.lstrip("_"), help=text, description=text)
         subparser.set_defaults(command=function)
+        subparser._negative_number_matcher = re.compile(r"-\.?\d")  # so that `--scale -1,1` is a value
         return subparser.add_argument
 
     many: dict[str, Any] = {"action": "append", "default": []}
+    add = command(
+        _steer, "Steer a model by a sentence, by example pictures, or else by your clicks. It needs no config."
+    )
+    add("model", type=os.path.expanduser, metavar="MODEL", help="a hub id, a folder or a .safetensors file")
+    add("--prompt", **many, metavar="TEXT", help="what the model draws; may be repeated")
+    reward = commands.choices["steer"].add_mutually_exclusive_group().add_argument
+    reward("--towards", metavar="TEXT", help="a sentence that the pictures should come to match")
+    reward("--liked", type=_path, metavar="DIR", help="pictures to move towards")
+    reward("--ratings", type=_path, metavar="RUN", help="train on an earlier run's ratings, with no more clicking")
+    add("--disliked", type=_path, metavar="DIR", help="with --liked: pictures to move away from")
+    add("--output", type=_path, metavar="DIR", help="the run folder (default: a new one in runs)")
+    add("--set", **many, metavar="KEY.PATH=VALUE", help="change a key of the config, such as trainer.strength")
+
     add = command(_train, "Train from a config.")
-    add("--config", required=True, metavar="FILE", help="a JSON file, or the name of a starter config")
+    add("file", nargs="?", metavar="FILE", help="a JSON or YAML file, or the name of a starter config")
+    add("--config", metavar="FILE", help="the same")
     add("--set", **many, metavar="KEY.PATH=VALUE", help="change a key; the value is JSON, else a string")
     add("--check", action="store_true", help="validate, print the plan and stop")
     add("--trial", action="store_true", help="take a few updates in a scratch folder, and print their memory and time")
     add("--resume", action="store_true", help="continue the run in output_dir, if there is one")
     add("--overwrite", action="store_true", help="replace the run in output_dir")
+    add("--allow-pipe", action="store_true", help="let pipe: URLs run their shell commands")
+
+    add = command(_resume, "Continue a run from its own saved config, wherever its folder now is.")
+    add("run", type=_path, metavar="RUN")
+    add("--from", dest="step", type=int, metavar="STEP", help="start a new run from this kept step, with its state")
+    add("--output", type=_path, metavar="DIR", help="the folder of that new run")
+    add("--set", **many, metavar="KEY.PATH=VALUE", help="change a key, such as train.max_steps")
     add("--allow-pipe", action="store_true", help="let pipe: URLs run their shell commands")
 
     add = command(_evaluate, "Score a set of images, a run or an export.")
@@ -263,8 +283,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print one JSON object")
     add("--allow-pipe", action="store_true", help="let pipe: URLs run their shell commands")
 
-    add = command(_sample, "Draw images from a run, a checkpoint or an export.")
-    add("source", type=_path)
+    add = command(_sample, "Draw images from a run, a checkpoint, an export or a base model.")
+    add("source", type=os.path.expanduser)
+    add("--step", type=_list_of(_step), default=[], metavar="N,N", help="kept steps, which each get a row of the grid")
+    add("--scale", type=_list_of(_scale), default=[], metavar="S,S", help="likewise: 0 is the start, and 1 as trained")
     add("--prompt", **many, help="may be repeated")
     add("--image", **many, type=_path, help="for a cascade: a picture to vary, or a .npy of embeddings")
     add("--encoder", metavar="NAME", help="the vision model that embeds --image, if the cascade names none")
@@ -277,7 +299,13 @@ def _parser() -> argparse.ArgumentParser:
     add("run", type=_path, metavar="RUN", help="a run folder, one of its stages, or a checkpoint")
     add("--output", required=True, type=_path, metavar="DIR", help="a folder that holds no export yet")
     add("--step", type=_step, metavar="N|best", help="default: the step that the run itself exports")
-    add("--scale", type=_share, default=1.0, metavar="S", help="from 0, the starting model, to 1, the trained one")
+    add(
+        "--scale",
+        type=_scale,
+        default=1.0,
+        metavar="S",
+        help="0 is the starting model and 1 the trained one; 1.5 goes on",
+    )
     add("--push", metavar="REPO", help="upload to this repository of the Hugging Face Hub; a new one is private")
     add("--public", action="store_true", help="let --push upload to a public repository, or make a new one public")
     add("--set", **many, metavar="KEY=VALUE", help="model.pretrained, sample.previews or unet.lora.kohya_export")

@@ -66,6 +66,6 @@ def _find_in_memory(reference: str) -> object:
         raise InputError(
             "it was passed to diffusion_rl.train as a Python object, which a run cannot save. To resume, call "
             "diffusion_rl.train(config, resume=True) from Python with the same reward. To evaluate, ask for other "
-            "--metrics, or put it in a file and give --reward module:name"
+            "--metrics, pass it to diffusion_rl.evaluate among the rewards, or give --reward module:name"
         )
     return held[reference]

@@ -1,6 +1,9 @@
 """`diffusion-rl evaluate --run`: a run's result or an export, against its starting model or real pictures."""
 
+import json
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -22,21 +25,21 @@ from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.evaluator import Evaluator
 from diffusion_rl.evaluation.scores import ImageSet, reward_scores
 from diffusion_rl.evaluation.sets import ImageSource, is_statistics
-from diffusion_rl.models.loading import check_base, load_model
-from diffusion_rl.models.model import DiffusionModel
-from diffusion_rl.models.weights.delta import DeltaSource, apply_delta
+from diffusion_rl.io.files import atomic
+from diffusion_rl.models.loading import check_base
+from diffusion_rl.models.weights.delta import DeltaSource
 from diffusion_rl.parallel.strategy import Parallel
 from diffusion_rl.redaction import remember_secrets
 from diffusion_rl.runs.export.files import has_pipeline, read_adapters, read_manifest
-from diffusion_rl.runs.folder import recorded_plugin_folders
+from diffusion_rl.runs.folder import RunFolder, recorded_plugin_folders
 from diffusion_rl.runs.inputs import check_unredacted
+from diffusion_rl.runs.report.pages import report
 from diffusion_rl.runs.results import exported_config, is_export, recorded_config, result_checkpoint
 from diffusion_rl.trainers.base import find_trainer
 from diffusion_rl.training.build import (
     PreparedTrainer,
+    base_model,
     check_commands,
-    configured_delta,
-    place_model,
     prepare_trainer,
     without_rewards,
 )
@@ -62,11 +65,42 @@ class _Opened(NamedTuple):
 
 
 def evaluate_run(request: EvaluationRequest) -> dict[str, Any]:
-    """The scores and how they were made."""
+    """The scores, how they were made, and a `summary` of them in a sentence."""
     with launched() as parallel, plugins.searching(recorded_plugin_folders(request.path)):
-        return (
-            _evaluate_export(request, parallel) if is_export(request.path) else _evaluate_checkpoint(request, parallel)
-        )
+        evaluate = _evaluate_export if is_export(request.path) else _evaluate_checkpoint
+        scores = evaluate(request, parallel)
+        if parallel.processes.is_main:
+            _add_to_report(RunFolder(request.path), scores)
+    return scores
+
+
+def _add_to_report(run: RunFolder, scores: dict[str, Any]) -> None:
+    """A run that is going on, or that may only be read, is left alone."""
+    if run.is_a_run and run.notes in run.ledger.owned() and not run.is_locked():
+        figures = {name: value for name, value in scores.items() if isinstance(value, float) and math.isfinite(value)}
+        notes = run.read_notes() | {"evaluated": figures | {"summary": scores["summary"]}}
+        with suppress(OSError, InputError):
+            with atomic(run.notes) as partial:
+                partial.write_text(json.dumps(notes, indent=2) + "\n")
+            report([run.path])
+
+
+def _summary(scores: dict[str, Any], start_name: str) -> str:
+    findings = []
+    gains = {name: gain for name, gain in scores.items() if name.startswith("reward_gain/")}
+    for name, gain in ({"reward_gain": scores["reward_gain"]} if "reward_gain" in scores else gains).items():
+        stderr = scores[name.replace("reward_gain", "reward_gain_stderr")]
+        change = ("higher" if gain > 0 else "lower") if abs(gain) > 2 * stderr else "not clearly different"
+        findings.append(f"{name.partition('/')[2] or 'the reward'} is {change} ({gain:+.3g} ± {stderr:.2g})")
+    for metric, label in (("kid_mean", "KID"), ("fid", "FID")):
+        if f"start_against_real/{metric}" in scores:
+            before, after = (scores[f"{side}_against_real/{metric}"] for side in ("start", "result"))
+            findings.append(f"the {label} from real pictures went from {before:.4g} to {after:.4g}")
+            break
+    if "drift" not in scores:
+        return "There is no starting model here to compare with."
+    findings.append(f"the pictures have drifted by {scores['drift']:.2f}, where a new seed is 1")
+    return f"Against {start_name}, {', and '.join(findings)}."
 
 
 def _evaluate_checkpoint(request: EvaluationRequest, parallel: Parallel) -> dict[str, Any]:
@@ -74,12 +108,14 @@ def _evaluate_checkpoint(request: EvaluationRequest, parallel: Parallel) -> dict
     config = validate(Config, _overridden(checkpoint.index["config"], request.overrides), str(checkpoint.path))
     opened = _open(config, lambda _model: checkpoint.start(), request, parallel)
     check_base(checkpoint.fingerprints, opened.prepared.model, str(checkpoint.path))
-    opened.evaluator.set_reference()
+    is_whole_run = bool(RunFolder(request.path).stages())
+    opened.evaluator.set_reference(base_model(config, parallel) if is_whole_run else None)
     trained = checkpoint.trained_weights().result
     with torch.no_grad():
         for name, parameter in opened.prepared.parameters.items():
             parameter.copy_(trained[name])
-    return {**_scores(opened, request), "checkpoint": str(checkpoint.path)}
+    start_name = "the base model" if is_whole_run else "the starting model"
+    return {"checkpoint": str(checkpoint.path), **_scores(opened, request, start_name)}
 
 
 def _evaluate_export(request: EvaluationRequest, parallel: Parallel) -> dict[str, Any]:
@@ -91,8 +127,8 @@ def _evaluate_export(request: EvaluationRequest, parallel: Parallel) -> dict[str
     opened = _open(exported_config(export, recorded), partial(read_adapters, export), request, parallel, has_base)
     check_base(read_manifest(export).get("fingerprints", {}), opened.prepared.model, str(export))
     if has_base:
-        opened.evaluator.set_reference(_base_model(validate(Config, recorded, str(export / EXPORT_MANIFEST)), parallel))
-    return {**_scores(opened, request, start_name="the base model"), "export": str(export)}
+        opened.evaluator.set_reference(base_model(validate(Config, recorded, str(export / EXPORT_MANIFEST)), parallel))
+    return {"export": str(export), **_scores(opened, request, "the base model")}
 
 
 def _overridden(saved: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
@@ -100,14 +136,6 @@ def _overridden(saved: dict[str, Any], overrides: Sequence[str]) -> dict[str, An
     for assignment in overrides:
         apply_override(raw, assignment)
     return raw
-
-
-def _base_model(config: Config, parallel: Parallel) -> DiffusionModel:
-    alone = config.model_copy(update={"model": config.model.model_copy(update={"embeddings": []})})
-    model = load_model(alone)
-    apply_delta(model, configured_delta(alone, model))
-    place_model(model, alone, parallel)
-    return model
 
 
 def _open(
@@ -174,7 +202,7 @@ def _without_a_start(settings: EvaluateConfig, request: EvaluationRequest, has_r
     return settings.model_copy(update={"metrics": []})
 
 
-def _scores(opened: _Opened, request: EvaluationRequest, start_name: str = "the starting model") -> dict[str, Any]:
+def _scores(opened: _Opened, request: EvaluationRequest, start_name: str) -> dict[str, Any]:
     """Draw from the trained model. The evaluator's reference holds the start's images, if there is a start."""
     evaluator, real = opened.evaluator, opened.real
     measurer = evaluator.measurer
@@ -197,7 +225,12 @@ def _scores(opened: _Opened, request: EvaluationRequest, start_name: str = "the 
             against, reference = "real images", real
     elif not start:
         scores |= measurer.compare(result, result)  # only the Inception Score is left, which needs one set
-    return scores | evaluator.method() | measurer.method(reference, result) | {"against": against}
+    return (
+        scores
+        | evaluator.method()
+        | measurer.method(reference, result)
+        | {"against": against, "summary": _summary(scores, start_name)}
+    )
 
 
 def _distances(prefix: str, scores: dict[str, float]) -> dict[str, float]:

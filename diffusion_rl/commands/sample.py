@@ -1,16 +1,20 @@
-"""`diffusion-rl sample`: images from a run, a checkpoint or an export."""
+"""`diffusion-rl sample`: images from a run, a checkpoint, an export or a base model."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
 from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from diffusion_rl.config.base import ELSEWHERE, locations
 from diffusion_rl.config.data import PromptsConfig
-from diffusion_rl.config.loading import overridden
+from diffusion_rl.config.loading import overridden, validate
 from diffusion_rl.config.stage import Config
 from diffusion_rl.data.examples import Example, ExampleLoader
 from diffusion_rl.data.images import Buckets
@@ -20,15 +24,19 @@ from diffusion_rl.data.shards.embeddings import load_array
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import generators_for
-from diffusion_rl.io.images import grid, save_png, to_pil
+from diffusion_rl.io.images import grid, labelled, save_png, to_pil
 from diffusion_rl.io.text import clean_line
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.loading import check_base, load_model
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.sampler import check_settings, generate
+from diffusion_rl.models.source import INDEX
 from diffusion_rl.models.vision import load_vision
-from diffusion_rl.models.weights.delta import apply_delta
-from diffusion_rl.runs.results import open_result
+from diffusion_rl.models.weights.delta import DeltaSource, Weights, apply_delta, blend, is_alpha, is_lora, named_weights
+from diffusion_rl.parallel.strategy import Parallel
+from diffusion_rl.runs.checkpoints import Checkpoint
+from diffusion_rl.runs.export.files import has_pipeline
+from diffusion_rl.runs.results import Result, chosen_checkpoint, is_export, open_result, result_checkpoint
 from diffusion_rl.training.build import place_model
 from diffusion_rl.training.environment import explained_failures, launched
 
@@ -39,63 +47,165 @@ _GRID_IMAGES = 64
 
 @dataclass(frozen=True)
 class SampleRequest:
-    source: Path
-    output: Path
+    source: str
     prompts: Sequence[str]
     images: Sequence[Path]
     encoder: str | None
     count: int | None
     seed: int
+    steps: Sequence[int | Literal["best"]]
+    scales: Sequence[float]
     overrides: Sequence[str]
 
 
-def sample(request: SampleRequest) -> Path:
-    """Write `count` images for each prompt or source image, never over earlier ones, and return their grid's path."""
+class _Variant(NamedTuple):
+    notes: dict[str, str]
+    delta: DeltaSource
+
+
+def sample(request: SampleRequest, output: Path | None) -> tuple[list[Image], Path | None]:
+    """Draw `count` images of each input for each step and scale. In `output` they go beside earlier ones, with a grid.
+
+    Returns the images, unless they were written, and the grid's path.
+    """
     if request.encoder and not request.images:
         raise InputError("--encoder needs --image")
     if request.prompts and request.images:
         raise InputError("give --prompt or --image, not both")
-    if request.output.is_file():
-        raise InputError(f"--output {request.output}: this is a file, not a folder")
+    if output and output.is_file():
+        raise InputError(f"--output {output}: this is a file, not a folder")
     with launched() as parallel, explained_failures():
-        result = open_result(request.source)
+        result, variants = _open(request)
         config = _overridden(result.config, request.overrides)
         model = load_model(config)
         if not any(assignment.startswith(_OTHER_BASE) for assignment in request.overrides):
-            check_base(result.fingerprints, model, str(request.source))
+            check_base(result.fingerprints, model, request.source)
         check_settings(model, config.sample)
-        apply_delta(model, result.delta(model))
-        place_model(model, config, parallel)
-        if request.images:
-            sources = _image_inputs(model, request.images, request.encoder)
+        deltas = [variant.delta(model) for variant in variants]
+
+        number = _next_number(output) if output else 0
+        images: list[Image] = []
+        rows: dict[str, Image] = {}
+        for variant, ready in zip(variants, _with_each(deltas, model, config, parallel), strict=True):
+            sources = _inputs(ready, config, request)
+            count = request.count or max(1, _USUAL_IMAGES // len(sources))
+            drawn = _draw(ready, config, sources[[row for row in range(len(sources)) for _ in range(count)]], request)
+            shown = []
+            for row, (pixels, image) in enumerate(drawn):
+                image.info.update(variant.notes.items())
+                if row < _GRID_IMAGES:
+                    shown.append(pixels)
+                if output:
+                    _write(image, output / f"{number:04}-{len(rows) * count * len(sources) + row:03}.png")
+                else:
+                    images.append(image)
+            label = ", ".join(f"{name} {value}" for name, value in variant.notes.items())
+            rows[label] = _grid(shown, sources, count)
+    if output is None:
+        return images, None
+    path = output / f"{number:04}-grid.png"
+    save_png(rows[""] if "" in rows else labelled(rows), path)
+    return [], path
+
+
+def _open(request: SampleRequest) -> tuple[Result, list[_Variant]]:
+    path = Path(request.source)
+    is_trained = is_export(path) or (path.is_dir() and not (path / INDEX).exists())
+    if request.steps and (is_export(path) or not is_trained):
+        raise InputError(f"--step needs a run's folder, and {path} has no checkpoints")
+    if not is_trained:
+        if request.scales:
+            raise InputError(f"--scale has no effect, because {path} is a base model")
+        raw = {"model": {"pretrained": request.source}, "trainer": {"type": "sft"}, "data": {"type": "shapes"}}
+        config = validate(Config, raw, request.source)
+        return Result(config, lambda _model: {}, {}), [_Variant({}, lambda _model: {})]
+
+    result = open_result(path)
+    variants = []
+    steps: list[Any] = list(dict.fromkeys(request.steps)) or [None]
+    scales: list[Any] = list(dict.fromkeys(request.scales)) or [None]
+    for step, scale in product(steps, scales):
+        notes = {} if step is None else {"step": str(step)}
+        notes |= {} if scale is None else {"scale": f"{scale:g}"}
+        strength = 1.0 if scale is None else scale
+        if is_export(path):
+            variants.append(_Variant(notes, partial(_scaled_export, path, result.delta, strength)))
         else:
-            sources = _prompt_inputs(model, config, request.prompts)
-        return _write_images(model, config, sources, request)
+            checkpoint = result_checkpoint(path) if step is None else chosen_checkpoint(path, step)
+            variants.append(_Variant(notes, partial(_blended, checkpoint, strength)))
+    return result, variants
 
 
-def _write_images(model: DiffusionModel, config: Config, sources: Inputs, request: SampleRequest) -> Path:
-    count = request.count or max(1, _USUAL_IMAGES // len(sources))
-    inputs = sources[[row for row in range(len(sources)) for _ in range(count)]]
-    number = _next_number(request.output)
-    shown: list[Tensor] = []
+def _blended(checkpoint: Checkpoint, scale: float, model: DiffusionModel) -> Weights:
+    start = checkpoint.start()
+    return start | blend(named_weights(model), start, checkpoint.trained_weights().result, scale)
+
+
+def _scaled_export(export: Path, source: DeltaSource, scale: float, model: DiffusionModel) -> Weights:
+    delta = source(model)
+    if scale != 1 and (has_pipeline(export) or not any(map(is_lora, delta))):
+        raise InputError(f"--scale: {export} holds no LoRA to scale; give the run's folder")
+    return {name: scale * weight if name.endswith(".lora_B.weight") else weight for name, weight in delta.items()}
+
+
+def _with_each(
+    deltas: list[Weights], model: DiffusionModel, config: Config, parallel: Parallel
+) -> Iterator[DiffusionModel]:
+    """The freshly loaded `model` with each delta in turn. It is loaded again only where a LoRA's shape changes."""
+    previous = None
+    for delta in deltas:
+        if previous is not None and _layout(previous) == _layout(delta):
+            for name, parameter in named_weights(model).items():
+                if name in delta:
+                    parameter.data = delta[name].to(parameter, copy=True)
+            model.conditioner.forget_prompts()
+        else:
+            if previous is not None:
+                for network in model.networks.values():
+                    network.to("meta")  # which frees the device
+                model = load_model(config)
+            apply_delta(model, delta)
+            place_model(model, config, parallel)
+        previous = delta
+        yield model
+
+
+def _layout(delta: Weights) -> dict[str, object]:
+    return {name: float(weight) if is_alpha(name) else weight.shape for name, weight in delta.items()}
+
+
+def _inputs(model: DiffusionModel, config: Config, request: SampleRequest) -> Inputs:
+    if request.images:
+        return _image_inputs(model, request.images, request.encoder)
+    return _prompt_inputs(model, config, request.prompts)
+
+
+def _draw(
+    model: DiffusionModel, config: Config, inputs: Inputs, request: SampleRequest
+) -> Iterator[tuple[Tensor, Image]]:
     for rows in chunks(range(len(inputs)), config.sample.batch_size):
         drawn = generate(model, config.sample, inputs[rows], generators_for(rows, request.seed, "preview"))
-        for row, image in zip(rows, to_pil(drawn), strict=True):
-            save_png(image, request.output / f"{number:04}-{row:03}.png")
-        shown += drawn[: _GRID_IMAGES - len(shown)]
+        for row, pixels, image in zip(rows, drawn, to_pil(drawn), strict=True):
+            image.info |= {"prompt": inputs.prompts[row], "seed": str(request.seed), "number": str(row)}
+            yield pixels, image
 
-    columns = min(8, len(shown))
-    if sources.images is not None and len(shown) == len(inputs):  # each row starts with its source
-        rows_of_variations = zip(sources.images, chunks(shown, count), strict=True)
-        shown = [image for source, variations in rows_of_variations for image in (source, *variations)]
-        columns = count + 1
-    path = request.output / f"{number:04}-grid.png"
-    save_png(grid(torch.stack(shown), columns), path)
-    return path
+
+def _write(image: Image, path: Path) -> None:
+    """The prompt goes into a caption file too, so that the folder can be trained on."""
+    save_png(image, path, **{str(name): value for name, value in image.info.items()})
+    if prompt := image.info["prompt"]:
+        path.with_suffix(".txt").write_text(prompt + "\n", encoding="utf-8")
+
+
+def _grid(shown: list[Tensor], sources: Inputs, count: int) -> Image:
+    if sources.images is None or len(shown) < count * len(sources):
+        return grid(torch.stack(shown), min(8, len(shown)))
+    rows = zip(sources.images, chunks(shown, count), strict=True)  # each starts with its source
+    return grid(torch.stack([image for source, own in rows for image in (source, *own)]), count + 1)
 
 
 def _next_number(folder: Path) -> int:
-    matches = [re.match(r"\d+", file.name) for file in folder.glob("*.png")]
+    matches = [re.match(r"\d+", file.name) for file in folder.glob("*")]
     return 1 + max((int(match[0]) for match in matches if match), default=0)
 
 

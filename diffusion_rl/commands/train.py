@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -12,20 +13,29 @@ from pydantic_core import PydanticSerializationError
 
 from diffusion_rl import plugins, redaction
 from diffusion_rl.config.loading import check_process_count, separate_rewards, validate
-from diffusion_rl.config.stage import Config, as_json
+from diffusion_rl.config.model import CascadeArchitecture
+from diffusion_rl.config.stage import Config, Stage, as_json
 from diffusion_rl.errors import ChangedError, InputError, RewardError
+from diffusion_rl.functional.randomness import generators_for
 from diffusion_rl.io.files import remove_leftovers
+from diffusion_rl.io.images import enlarged
+from diffusion_rl.models.inputs import Inputs
+from diffusion_rl.models.sampler import generate
 from diffusion_rl.models.weights.delta import DeltaSource, Weights
-from diffusion_rl.parallel.strategy import Parallel
+from diffusion_rl.parallel.processes import Processes
+from diffusion_rl.parallel.strategy import Parallel, Replicated
 from diffusion_rl.redaction import remember_secrets
 from diffusion_rl.runs.changes import check_finished_stage
+from diffusion_rl.runs.export.card import open_card_with
+from diffusion_rl.runs.export.files import read_manifest
 from diffusion_rl.runs.folder import RunFolder, record_plugin_folders, training_plugin_folders
 from diffusion_rl.runs.history import History
 from diffusion_rl.runs.inputs import check_inputs, check_unredacted, run_folders
+from diffusion_rl.runs.previews import Sample, before_and_after, read_samples
 from diffusion_rl.runs.report.pages import write_report
 from diffusion_rl.runs.results import open_result
 from diffusion_rl.runs.resume import RemainingWork, remaining_work
-from diffusion_rl.training.build import check_commands
+from diffusion_rl.training.build import base_model, check_commands
 from diffusion_rl.training.environment import explained_failures, launched
 from diffusion_rl.training.stage import StageRun
 
@@ -35,12 +45,7 @@ log = redaction.logger(__name__)
 def train(
     config: Config | dict[str, Any], *, resume: bool = False, overwrite: bool = False, allow_pipe: bool = False
 ) -> Path:
-    """Run `config` and return its export folder.
-
-    In a dict, a reward may be a function or a callable object, alone or as the `type` of its entry.
-    `resume` continues the run in `output_dir` if there is one, `overwrite` replaces it, and `allow_pipe`
-    lets `pipe:` URLs run their commands. Bad input raises InputError, and a failed run RunError.
-    """
+    """Run `config`, in which rewards may be Python objects, and return its export folder."""
     raw, rewards_in_memory = separate_rewards(config)
     validated = raw if isinstance(raw, Config) else validate(Config, raw, "config")
     with plugins.holding(rewards_in_memory), plugins.searching(training_plugin_folders(validated)):
@@ -55,7 +60,7 @@ def _train(config: Config, resume: bool, overwrite: bool, allow_pipe: bool) -> P
         with folder.locked() if processes.is_main else nullcontext():
             run_stages(config, parallel, resume, overwrite, StageRun.run)
             if processes.is_main:
-                _finish(config)
+                _finish(config, parallel)
             processes.wait()
     return folder.export
 
@@ -166,15 +171,20 @@ def _open_folder(config: Config, overwrite: bool) -> None:
     remove_leftovers(folder.path)
     folder.write_config(as_json(config))
     record_plugin_folders(folder, plugin_folders)
+    folder.write_notes({"working_folder": os.getcwd(), "evaluated": None})
 
 
-def _finish(config: Config) -> None:
+def _finish(config: Config, parallel: Parallel) -> None:
     folder = RunFolder(config.output_dir)
     stages = config.resolved_stages()
     if config.stages:  # each stage's export holds all that came before it
         last = RunFolder(stages[-1].output_dir)
+        _free_networks()
+        has_pictures = _draw_whole_run(stages[-1], folder, parallel)
         with folder.ledger.writing(folder.export) as partial:
             last.ledger.link_files(last.export, partial)
+            if has_pictures:
+                open_card_with(partial, folder.comparison)
         write_report(folder)
     for stage in stages:
         own = RunFolder(stage.output_dir)
@@ -184,4 +194,20 @@ def _finish(config: Config) -> None:
             log.info("%s%s", prefix, line)
         if own.comparison.exists():
             log.info("%sBefore and after: %s", prefix, own.comparison)
+    if config.stages and folder.comparison.exists():
+        log.info("The whole run, before and after: %s", folder.comparison)
     log.info("Export: %s\nReport: %s", folder.export, folder.report)
+
+
+def _draw_whole_run(last: Stage, folder: RunFolder, parallel: Parallel) -> bool:
+    """Put the base model's pictures above the last stage's previews, which have the same prompts and seeds."""
+    stage = RunFolder(last.output_dir)
+    after = read_samples(stage.preview(read_manifest(stage.export)["step"]))
+    if not after or isinstance(last.unet.architecture, CascadeArchitecture):  # whose previews need the data
+        return False
+    model = base_model(last, Replicated(parallel.device, Processes()))
+    prompts = [sample.prompt for sample in after]
+    generators = generators_for(range(len(prompts)), last.seed, "preview")
+    before = enlarged(generate(model, last.evaluation_sample, Inputs(prompts), generators))
+    folder.write_picture(folder.comparison, *before_and_after(list(map(Sample, prompts, before)), after))
+    return True

@@ -14,6 +14,7 @@ import torch
 from diffusion_rl import plugins
 from diffusion_rl.commands.train import check_may_start, run_stages
 from diffusion_rl.config.data import FolderConfig
+from diffusion_rl.config.rewards import JpegConfig, RatingsConfig
 from diffusion_rl.config.sections import ConsoleConfig
 from diffusion_rl.config.stage import Config, RunConfig
 from diffusion_rl.config.trainers import RewardedSettings, SupervisedSettings
@@ -94,6 +95,10 @@ def _contained(stage: Staged, class_folder: Path) -> Staged:
         few = min(trainer.prior.images, stage.train.batch_size)
         prior = trainer.prior.model_copy(update={"path": str(class_folder), "images": few})
         changes["trainer"] = trainer.model_copy(update={"prior": prior})
+    if isinstance(trainer, RewardedSettings) and trainer.asks_a_person:  # who is not there, so a file's size stands in
+        stand_in = JpegConfig(type="jpeg_compressibility", name="ratings")
+        rewards = [stand_in if isinstance(reward, RatingsConfig) else reward for reward in trainer.rewards]
+        changes["trainer"] = trainer.model_copy(update={"rewards": rewards})
     return stage.model_copy(update=changes)
 
 

@@ -11,16 +11,14 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from diffusion_rl import limits
-from diffusion_rl.config.messages import explain, nearest
+from diffusion_rl.config.messages import explain
 from diffusion_rl.config.parsing import apply_override, read_json
 from diffusion_rl.config.stage import Config, Stage, every_stage_sets
+from diffusion_rl.config.starters import starter_file
 from diffusion_rl.errors import InputError
 from diffusion_rl.plugins import IN_MEMORY
 
 Model = TypeVar("Model", bound=BaseModel)
-
-_IN_WHEEL = Path(__file__).parents[1] / "configs"
-STARTER_CONFIGS = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[2] / "configs"
 
 
 def validate(model: type[Model], raw: Any, source: str, prefix: str = "") -> Model:
@@ -58,17 +56,6 @@ def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
         if every_stage_sets(raw, key):
             raise InputError(f"--set {key}: has no effect, because every stage has its own; set stages.NAME.{key}")
     return validate(Config, raw, str(path)).located_in(Path(file).absolute().parent)
-
-
-def starter_names() -> list[str]:
-    return sorted(file.stem for file in STARTER_CONFIGS.glob("*.json") if file.stem != "schema")
-
-
-def starter_file(name: str) -> Path:
-    if name not in starter_names():
-        advice = nearest(name, starter_names()) or "; `diffusion-rl starter` lists them"
-        raise InputError(f"{name}: no such file or starter config{advice}")
-    return STARTER_CONFIGS / f"{name}.json"
 
 
 class Separated(NamedTuple):
@@ -134,6 +121,12 @@ def check_process_count(stage: Stage, processes: int) -> None:
         )
 
 
+def what_trains(stage: Stage) -> str:
+    if stage.trainer_settings.type == "textual_inversion":
+        return "the new tokens alone"
+    return f"a LoRA of rank {stage.unet.lora.rank}" if stage.unet.lora else "the whole weights"
+
+
 def describe_plan(stage: Stage, processes: int) -> str:
     check_process_count(stage, processes)
     train = stage.train
@@ -143,6 +136,7 @@ def describe_plan(stage: Stage, processes: int) -> str:
     rows = {
         "trainer": stage.trainer_settings.type,
         "base model": stage.model.pretrained or "new",
+        "what trains": f"{what_trains(stage)}, at a learning rate of {train.lr:g}",
         "samples per epoch": samples or "counted when the data is opened",
         "updates per epoch": f"{samples * passes / train.batch_size:g}" if samples else f"samples / {train.batch_size}",
         "batch per process": f"{per_process} of {train.batch_size}, in micro-batches of {micro_batch}",

@@ -1,12 +1,14 @@
-"""Reading JSON as editors save it, and applying `--set`."""
+"""Reading JSON and YAML as editors save them, and applying `--set`."""
 
 import json
 import math
 import re
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import rapidjson
+from ruamel.yaml import YAML, YAMLError
 
 from diffusion_rl import limits
 from diffusion_rl.errors import InputError
@@ -58,14 +60,28 @@ def parse_json(text: str, finite: bool = True) -> Any:
 
 
 def read_json(path: str | Path, finite: bool = True, max_bytes: int = limits.TEXT_FILE_BYTES) -> dict[str, Any]:
-    """Read a file that holds one JSON object. Pass `finite=False` for diffusers' configs, which may hold -Infinity."""
+    """Read one object from a JSON or YAML file. diffusers' configs may hold -Infinity, so are not `finite`."""
     text = read_text(path, max_bytes, may_be_a_pipe=True)
     try:
-        content = parse_json(text, finite)
+        content = _parse_yaml(text) if Path(path).suffix.lower() in (".yaml", ".yml") else parse_json(text, finite)
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
     if not isinstance(content, dict):
         raise InputError(f"{path}: must hold one JSON object")
+    return content
+
+
+def _parse_yaml(text: str) -> Any:
+    """In YAML 1.2, which this library reads, `1e-4` is a number and `no` is a word."""
+    try:
+        content = YAML(typ="safe", pure=True).load(text)
+        if next(islice(leaves(content), limits.CONFIG_BYTES // 2, None), None):
+            raise ValueError("its aliases make it larger than a config may be")
+        _check_limits(content, finite=True)
+    except YAMLError as error:
+        raise ValueError(" ".join(str(error).split())[:400]) from None
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
     return content
 
 

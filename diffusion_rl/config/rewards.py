@@ -4,7 +4,7 @@ import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Tag, field_validator, model_validator
+from pydantic import BeforeValidator, Tag, field_validator, model_validator
 
 from diffusion_rl.config.base import (
     PLUGIN,
@@ -308,6 +308,42 @@ class HttpConfig(Server, WeightedReward):
         return "optional"
 
 
+class RatingsConfig(WeightedReward):
+    """Your own taste, on a local page. It needs the `critic` trainer."""
+
+    type: Literal["ratings"] = key(REQUIRED, "1 for a picture that you click, and 0 for the others of its round.")
+    source: Location | None = key(None, "An earlier run, whose ratings this one starts with.", resumable=True)
+    ask: bool | None = key(
+        None, "Serve the page and ask for more. Default: yes, unless there is a `source`.", resumable=True
+    )
+    port: int = key(0, "The page's port on this machine. Default: any free one.", ge=0, le=65535, resumable=True)
+
+    @property
+    def prompts(self) -> Literal["optional"]:
+        return "optional"
+
+    @property
+    def serves_a_page(self) -> bool:
+        return self.source is None if self.ask is None else self.ask
+
+    @model_validator(mode="after")
+    def _port_has_a_page(self) -> Self:
+        if not self.serves_a_page:
+            self.refuse("port", because="no page is served")
+        return self
+
+
+class SimilarityConfig(NetworkReward):
+    """Likeness to example pictures."""
+
+    may_have_gradient = True
+
+    type: Literal["similarity"] = key(REQUIRED, "The mean cosine with the liked pictures, less that with the disliked.")
+    liked: Location = key(REQUIRED, "A folder of pictures to move towards. Five are enough.")
+    disliked: Location | None = key(None, "A folder of pictures to move away from.")
+    model: Location = key("facebook/dinov2-small", "The timm, transformers or open_clip model that gives the features.")
+
+
 class CustomRewardConfig(NetworkReward):
     """A reward of your own."""
 
@@ -333,6 +369,9 @@ RewardConfig = Annotated[
     | Annotated[JudgeConfig, Tag("judge")]
     | Annotated[OcrConfig, Tag("ocr")]
     | Annotated[HttpConfig, Tag("http")]
+    | Annotated[RatingsConfig, Tag("ratings")]
+    | Annotated[SimilarityConfig, Tag("similarity")]
     | Annotated[CustomRewardConfig, Tag(PLUGIN)],
     by_type(),
+    BeforeValidator(lambda reward: {"type": reward} if isinstance(reward, str) else reward),
 ]

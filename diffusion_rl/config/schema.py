@@ -22,6 +22,9 @@ def json_schema() -> dict[str, Any]:
     train["ema"] = _loosen(train["ema"], {"const": True})
     for name in ("lr_schedule", "optimizer"):
         train[name] = _loosen(train[name], {"type": "string"})
+    for definition in definitions.values():
+        if rewards := definition["properties"].get("rewards"):
+            rewards["items"] = {"anyOf": [rewards["items"], {"type": "string"}]}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **_tidy(schema)}
 
 

@@ -11,6 +11,7 @@ from pydantic import StringConstraints, ValidationError, model_validator
 from diffusion_rl.config.base import REQUIRED, key
 from diffusion_rl.config.data import WebDatasetConfig
 from diffusion_rl.config.model import CascadeArchitecture
+from diffusion_rl.config.rewards import RatingsConfig
 from diffusion_rl.config.sections import (
     EvaluationSampler,
     SampleConfig,
@@ -21,7 +22,6 @@ from diffusion_rl.config.trainers import TrainerConfig, TrainerSettings
 from diffusion_rl.redaction import redact_config
 from diffusion_rl.trees import leaves
 
-_WHOLE_UNET_LR = 1e-5
 UNRANKED = (
     "exporting the best checkpoint (train.export_best, evaluate.max_drift) needs train.keep_best and a score to rank "
     "by. That is data.splits.val for a trainer on pictures, and the watch or an evaluate section for one with rewards"
@@ -29,6 +29,10 @@ UNRANKED = (
 
 _RUN_KEYS = ("output_dir", "load")
 _RESERVED_NAMES = {"", "export", "checkpoints", "samples", "snapshots", "wandb"}
+
+
+class UsualRate(float):
+    """A learning rate that the config left out. A resumed run keeps its own instead."""
 
 
 class RunConfig(Sections):
@@ -42,8 +46,8 @@ class RunConfig(Sections):
             return self
         defaults = self.trainer.defaults()
         train = self.train.with_defaults(**defaults.get("train", {}))
-        if not self.unet.lora and not self.unet.architecture:
-            train = train.with_defaults(lr=_WHOLE_UNET_LR)
+        if self.unet.lora or not self.unet.architecture:
+            train = train.with_defaults(lr=UsualRate(self.trainer.usual_lr(self.unet.lora)))
         sample = self.sample.with_defaults(**defaults.get("sample", {}))
         vars(self).update(train=train, sample=sample)  # the model is frozen, but nobody has seen it yet
         return self
@@ -94,6 +98,9 @@ class RunConfig(Sections):
         if (self.model.pretrained is None) == (self.unet.architecture is None):
             raise ValueError("needs exactly one of model.pretrained and unet.architecture")
         trainer.check(self)
+        for section in (self.watch, self.evaluate):
+            if section and any(isinstance(reward, RatingsConfig) for reward in section.rewards):
+                raise ValueError("ratings belong in trainer.rewards; the watch and evaluation never ask a person")
         if self.model.quantize and self.train.sharding:
             raise ValueError("train.sharding cannot split quantised weights; leave out model.quantize")
         if isinstance(self.unet.architecture, CascadeArchitecture):

@@ -90,7 +90,9 @@ class TrainConfig(Section):
     max_steps: Count | None = key(None, "Optimiser updates. When set, it replaces `epochs`.")
     batch_size: Images = key(4, "Samples in an update, over all processes. Default for `ddpo`: 64.", resumable=False)
     micro_batch_size: Count = key(4, "Samples in one backward pass of one process. Changes memory and speed only.")
-    lr: Positive = key(3e-4, "Peak learning rate. Default for a whole pretrained UNet: 1e-5; for new tokens: 5e-3.")
+    lr: Positive = key(
+        3e-4, "Peak learning rate. The default depends on the trainer and on what trains; `--check` shows it."
+    )
     lr_schedule: LrScheduleConfig = key(LrScheduleConfig(), "Default: constant; `one_cycle` for new tokens.")
     optimizer: OptimizerConfig = key(OptimizerConfig(), "The optimiser.", resumable=False)
     weight_decay: NonNegative = key(1e-4, "Weight decay, never on biases and norms. Default for new tokens: 0.")
@@ -113,7 +115,11 @@ class TrainConfig(Section):
     )
     save_every_samples: Count | None = key(None, "Samples between checkpoints instead.")
     save_every_epochs: Count | None = key(None, "Epochs between checkpoints instead.")
-    keep_checkpoints: Count | Literal["all"] = key(2, "How many of the latest checkpoints stay.")
+    keep_checkpoints: Count | Literal["all"] | None = key(
+        None,
+        "How many of the latest checkpoints stay. Default: two, and those of the previewed steps, unless these are "
+        "more than ten or the trained weights are over 1 GiB.",
+    )
     keep_best: bool = key(
         True, "Also keep the best: the lowest validation loss, or the highest held-out reward with no collapse."
     )

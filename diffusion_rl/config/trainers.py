@@ -24,10 +24,10 @@ from diffusion_rl.config.base import (
     by_type,
     key,
 )
-from diffusion_rl.config.model import UNetConfig
-from diffusion_rl.config.rewards import RewardConfig
+from diffusion_rl.config.model import LoraConfig, UNetConfig
+from diffusion_rl.config.rewards import RatingsConfig, RewardConfig
 from diffusion_rl.config.sections import SampleConfig, SamplerChanges, Sections
-from diffusion_rl.config.train import EmaConfig, LrScheduleConfig
+from diffusion_rl.config.train import EmaConfig, LrScheduleConfig, OptimizerConfig
 
 ANCHOR_WEIGHT = "Weight of the squared distance from the starting model's estimate of the image."
 DRIFT_CHECK_EVERY = "Updates between the measurements by which `drift_budget` is held."
@@ -67,6 +67,10 @@ class TrainerSettings(Section):
     def defaults(self) -> dict[str, dict[str, Any]]:
         """Its own defaults for keys of the `train` and `sample` sections, by section."""
         return {}
+
+    def usual_lr(self, lora: LoraConfig | None) -> float:
+        """The default of `train.lr` for a LoRA, or for the whole weights of a trained model."""
+        return 3e-4 if lora else 1e-5
 
     def check(self, stage: Sections) -> None:
         """Raise ValueError where another section contradicts this one."""
@@ -122,6 +126,10 @@ class RewardedSettings(TrainerSettings):
     anchor_weight: NonNegative = key(0.0, ANCHOR_WEIGHT, resumable=True)
 
     @property
+    def asks_a_person(self) -> bool:
+        return any(isinstance(reward, RatingsConfig) for reward in self.rewards)
+
+    @property
     def has_scale_free_loss(self) -> bool:
         """Whether one `anchor_weight` suits every reward, so that a drift budget starts from it."""
         return False
@@ -142,11 +150,15 @@ class RewardedSettings(TrainerSettings):
     @model_validator(mode="after")
     def _rewards_have_their_own_names(self) -> Self:
         labels = ["mean", "std", *(reward.label for reward in self.rewards)]
+        if sum(isinstance(reward, RatingsConfig) for reward in self.rewards) > 1:
+            raise ValueError("there may be only one ratings reward")
         if len(set(labels)) < len(labels):
             raise ValueError("each reward needs its own name, and not `mean` or `std`")
         return self
 
     def check(self, stage: Sections) -> None:
+        if self.asks_a_person and self.type != "critic":
+            raise ValueError("trainer.rewards: ratings are too few for any trainer but the critic; set trainer.type")
         if stage.data and stage.data.kind != "prompts":
             raise ValueError(f"data.type: the {self.type} trainer takes prompts, not {stage.data.type}")
 
@@ -331,6 +343,11 @@ class BranchConfig(PolicySettings):
     def defaults(self) -> dict[str, dict[str, Any]]:
         return super().defaults() | {"sample": {"eta": 0.0}}
 
+    def usual_lr(self, lora: LoraConfig | None) -> float:
+        if lora is None:
+            return 5e-5
+        return 1e-3 if lora.targets == "all" else 3e-3
+
     def check(self, stage: Sections) -> None:
         super().check(stage)
         steps = stage.sample.with_changes(self.sample).steps
@@ -419,6 +436,11 @@ class RewardBackpropConfig(RewardedSettings):
     def defaults(self) -> dict[str, dict[str, Any]]:
         return {"sample": {"eta": 0.0}}
 
+    def usual_lr(self, lora: LoraConfig | None) -> float:
+        if lora is None:
+            return 5e-5
+        return 2e-3 if lora.targets == "all" else 5e-3
+
     def check(self, stage: Sections) -> None:
         super().check(stage)
         steps = stage.sample.with_changes(self.sample).steps
@@ -431,6 +453,57 @@ class RewardBackpropConfig(RewardedSettings):
 
     def epoch(self, stage: Sections) -> Epoch:
         return Epoch(stage.train.batch_size)
+
+
+class CriticConfig(RewardedSettings):
+    """Learning from few scores: a stand-in for the reward is fitted to all scores so far, and its gradient followed."""
+
+    type: Literal["critic"] = key(REQUIRED, "Learning from about 150 scores of any reward, or from your own clicks.")
+    strength: Positive = key(5.0, "How far the pictures move towards the reward.", resumable=True)
+    first_scores: Images = key(64, "Pictures of the starting model that are scored before the first update.", ge=4)
+    samples_per_epoch: Images = key(16, "Pictures that are drawn and scored in each later round.", ge=4)
+    updates_per_epoch: Count = key(5, "Updates in a round.")
+
+    @property
+    def reference(self) -> str:
+        if self.asks_a_person:
+            return "diffusion_rl.trainers.rated:RatedTrainer"
+        return "diffusion_rl.trainers.critic:CriticTrainer"
+
+    @property
+    def needs_start_in_updates(self) -> bool:
+        return True
+
+    def defaults(self) -> dict[str, dict[str, Any]]:
+        schedule = LrScheduleConfig(type="one_cycle", start_factor=0.3, power=0.7)
+        if self.asks_a_person:  # who decides when it ends, and then the trainer lowers the rate itself
+            schedule = LrScheduleConfig(type="constant_with_warmup", warmup_steps=3)
+        train = {
+            "epochs": 30 if self.asks_a_person else 9,
+            "batch_size": 16,
+            "lr_schedule": schedule,
+            "optimizer": OptimizerConfig(betas=[0.8, 0.99]),
+            "ema": EmaConfig(decay=0.65, warmup=False),
+        }
+        return {"train": train, "sample": {"eta": 0.0, "steps": 20}}
+
+    def usual_lr(self, lora: LoraConfig | None) -> float:
+        if lora is None:
+            return 1e-4
+        return 2e-3 if lora.targets == "all" else 6e-3
+
+    def passes_per_sample(self, sampler: SampleConfig) -> float:
+        # A term has a trained pass, two plain ones, and half a pass each way for the critic's gradient.
+        terms = self.updates_per_epoch * 16 / self.samples_per_epoch
+        return sampler.passes_for(sampler.steps + terms * (TRAINED_PASS + 3))
+
+    def check(self, stage: Sections) -> None:
+        super().check(stage)
+        if stage.train.sharding:
+            raise ValueError("train.sharding: the critic needs gradients through a part of the denoiser; leave it out")
+
+    def epoch(self, stage: Sections) -> Epoch:
+        return Epoch(self.updates_per_epoch * stage.train.batch_size)
 
 
 class PriorConfig(Section):
@@ -571,6 +644,7 @@ TrainerConfig = Annotated[
     | Annotated[BranchConfig, Tag("branch")]
     | Annotated[RewardBackpropConfig, Tag("reward_backprop")]
     | Annotated[NFTConfig, Tag("nft")]
+    | Annotated[CriticConfig, Tag("critic")]
     | Annotated[DPOConfig, Tag("dpo")]
     | Annotated[SFTConfig, Tag("sft")]
     | Annotated[TextualInversionConfig, Tag("textual_inversion")]

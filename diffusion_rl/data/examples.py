@@ -18,12 +18,13 @@ from torch.utils.data import DataLoader, Dataset
 
 from diffusion_rl import limits, redaction
 from diffusion_rl.config.data import Splits, Transform
-from diffusion_rl.data.images import Buckets, Geometry, apply_transforms, decode_image, fit, is_random, to_torchvision
+from diffusion_rl.data.images import Buckets, Geometry, apply_transforms, fit, is_random, to_torchvision
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import derive_seed, permutation, seeded
 from diffusion_rl.io.files import hash_texts
 from diffusion_rl.io.images import Size
+from diffusion_rl.io.pictures import decode_image
 from diffusion_rl.io.text import clean_line
 
 log = redaction.logger(__name__)

@@ -1,99 +1,27 @@
-"""Pictures as a viewer shows them, and their transforms, crops and aspect-ratio buckets."""
+"""Transforms, crops and aspect-ratio buckets."""
 
-import io
 import math
-import warnings
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-import numpy as np
-import pillow_heif
 import torch
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image
 from torchvision.transforms import v2
 from torchvision.tv_tensors import BoundingBoxes, Mask
 
-from diffusion_rl import limits, redaction
+from diffusion_rl import redaction
 from diffusion_rl.config.data import Transform
-from diffusion_rl.errors import InputError
 from diffusion_rl.io.images import Size
 
 log = redaction.logger(__name__)
 
 
-pillow_heif.register_heif_opener()
-# limits.IMAGE_PIXELS takes the place of this warning. The filter is set once, because threads share the filters.
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-
-EXTENSIONS = ("jpg", "jpeg", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "heic", "heif", "avif", "ppm", "pgm")
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "HEIF", "PPM")
-_JUNK_FOLDERS = ("__MACOSX", "$RECYCLE.BIN", "@eaDir")
-
 _LARGEST_STEP = 64
 _NOTICEABLE_CROP = 0.05
-
-
-def is_hidden(name: str) -> bool:
-    """Say whether any part of a relative path is one that file managers hide or leave behind."""
-    parts = [part for part in name.split("/") if part not in (".", "..")]
-    return any(part.startswith(".") or part in _JUNK_FOLDERS for part in parts)
-
-
-def decode_image(content: Path | bytes, name: str) -> Image.Image:
-    """Return the picture upright, in 8-bit sRGB, with transparency over white."""
-    file = io.BytesIO(content) if isinstance(content, bytes) else content
-    try:
-        with Image.open(file, formats=_FORMATS) as opened:
-            if opened.width * opened.height > limits.IMAGE_PIXELS:
-                raise Image.DecompressionBombError
-            return _to_srgb(ImageOps.exif_transpose(opened))
-    except Image.DecompressionBombError:
-        raise InputError(f"{name}: more pixels than the limit of {limits.IMAGE_PIXELS:,}") from None
-    except Image.UnidentifiedImageError:
-        raise InputError(f"{name}: not an image") from None
-    except Exception as error:  # the decoders raise nearly anything on a damaged file
-        raise InputError(f"{name}: unreadable image ({error})") from None
-
-
-def _to_srgb(image: Image.Image) -> Image.Image:
-    profile = image.info.get("icc_profile")
-    if image.mode.startswith("I") or image.mode == "F":
-        image = _to_eight_bits(image)
-    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
-    if image.mode not in ("RGB", "L", "CMYK"):
-        opaque_mode = "L" if image.mode == "LA" else "RGB"
-        image = image.convert("RGBA").convert(opaque_mode)
-    if profile:
-        with suppress(ImageCms.PyCMSError):  # viewers ignore a broken profile too
-            srgb = ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
-    image = image.convert("RGB")
-    if alpha is None:
-        return image
-    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
-
-
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Scale a 16-bit or float picture down. Pillow's `convert` would clip it."""
-    values = np.nan_to_num(np.asarray(image), posinf=0)
-    white = _white_level(values.max()) if image.mode == "F" else 65535
-    scaled = values * (255 / white)
-    return Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
-
-
-def _white_level(brightest: float) -> int:
-    """Infer the range of a float picture, which its file does not state. Filters may overshoot the range a little."""
-    if brightest <= 2:
-        return 1
-    if brightest <= 2 * 255:
-        return 255
-    return 65535
 
 
 class Geometry(NamedTuple):

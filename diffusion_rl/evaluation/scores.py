@@ -89,7 +89,7 @@ class ImageSet:
         return cls({name: torch.cat([table[name] for table in tables]) for name in tables[0]})
 
     def means(self, prefix: str) -> dict[str, float]:
-        return {name: float(column.mean()) for name, column in self.table.items() if name.startswith(prefix)}
+        return {name: float(column.nanmean()) for name, column in self.table.items() if name.startswith(prefix)}
 
 
 class Measurer:
@@ -197,15 +197,16 @@ def reward_scores(images: ImageSet, start: ImageSet) -> dict[str, float]:
     for column in sorted(name for name in images.table if name.startswith("reward")):
         ending = column.removeprefix("reward")
         rewards = images.table[column]
-        scores[f"reward{ending}"] = float(rewards.mean())
+        scores[f"reward{ending}"] = float(rewards.nanmean())
         scores[f"reward_stderr{ending}"] = _standard_error(rewards)
         if column in start.table:
             gains = rewards - start.table[column]
-            scores[f"reward_gain{ending}"] = float(gains.mean())
+            scores[f"reward_gain{ending}"] = float(gains.nanmean())
             scores[f"reward_gain_stderr{ending}"] = _standard_error(gains)
     return scores
 
 
 def _standard_error(values: Tensor) -> float:
-    """One value has none."""
+    """One value has none, and NaN stands for a picture that a reward skipped."""
+    values = values[~values.isnan()]
     return float(values.std() / len(values) ** 0.5) if len(values) > 1 else float("nan")

@@ -11,8 +11,7 @@ import torch
 
 from diffusion_rl.config.data import FolderConfig
 from diffusion_rl.data.examples import BrokenSamples, Example, ExampleLoader, batched
-from diffusion_rl.data.listed.folder import Folder, images_among, list_files, scan_folder
-from diffusion_rl.data.listed.layouts import without_labels
+from diffusion_rl.data.listed.folder import Folder, scan_folder
 from diffusion_rl.data.loading import to_inputs
 from diffusion_rl.data.shards.dataset import Shards, check_pipes
 from diffusion_rl.data.shards.tars import CaptionReader
@@ -21,6 +20,7 @@ from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.scores import ImageSet
 from diffusion_rl.functional.metrics import moments
 from diffusion_rl.io.files import atomic, sha256
+from diffusion_rl.io.pictures import images_among, list_files, without_labels
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.redaction import redact_location

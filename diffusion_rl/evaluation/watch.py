@@ -44,6 +44,7 @@ class Gain(NamedTuple):
     @classmethod
     def of(cls, now: Tensor, start: Tensor) -> "Gain":
         gains = (now - start).flatten()
+        gains = gains[~gains.isnan()]  # of the pictures that a reward skipped
         return cls(float(gains.mean()), float(gains.std() / len(gains) ** 0.5))
 
     @property
@@ -94,7 +95,7 @@ class Watch:
         gains = {ending: Gain.of(now, start.rewards[ending]) for ending, now in look.rewards.items()}
         scores = {}
         for ending, gain in gains.items():
-            scores[f"reward{ending}"] = float(look.rewards[ending].mean())
+            scores[f"reward{ending}"] = float(look.rewards[ending].nanmean())
             scores[f"reward_gain{ending}"] = gain.mean
             scores[f"reward_gain_stderr{ending}"] = gain.stderr
         scores["drift"] = pictures.drift(look.thumbnails, start.thumbnails)
@@ -136,7 +137,7 @@ class Watch:
         if self.trained.names:
             rewards = look.rewards[""][index]
             gain = Gain.of(rewards, start.rewards[""][index])
-            figures |= {"reward": float(rewards.mean()), "gain": gain.mean, "gain_stderr": gain.stderr}
+            figures |= {"reward": float(rewards.nanmean()), "gain": gain.mean, "gain_stderr": gain.stderr}
         return {"prompt": self.prompts[index], **figures, "collapse": self._collapse(figures)}
 
     def _collapse(self, figures: dict[str, float]) -> str | None:

@@ -112,6 +112,11 @@ class Schedule(ABC):
         alpha, sigma = self.coefficients(t)
         return (alpha / sigma).flatten() ** 2
 
+    def noise_share(self, t: Tensor) -> Tensor:
+        """[B]: sigma / (alpha + sigma), which means the same on every schedule. For a flow it is sigma."""
+        alpha, sigma = self.coefficients(t)
+        return (sigma / (alpha + sigma)).flatten()
+
     def add_noise(self, x0: Tensor, noise: Tensor, t: Tensor) -> Tensor:
         alpha, sigma = self.coefficients(t)
         return alpha * x0 + sigma * noise

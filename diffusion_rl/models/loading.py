@@ -104,7 +104,7 @@ def _build(config: Sections) -> DiffusionModel:
 
 
 def _load_pretrained(config: Sections) -> DiffusionModel:
-    source = _open_source(config.model)
+    source = open_source(config.model)
     pipeline = source.index().get("_class_name")
     if pipeline not in _FAMILIES:
         stock = ", ".join(name for name in _FAMILIES if name.endswith("Pipeline"))
@@ -114,7 +114,7 @@ def _load_pretrained(config: Sections) -> DiffusionModel:
     return replace(_FAMILIES[pipeline](source, config), source=source)
 
 
-def _open_source(config: ModelConfig) -> Source:
+def open_source(config: ModelConfig) -> Source:
     assert config.pretrained
     for key, location in locations(config, "model"):
         if location.startswith(ELSEWHERE) and key != "model.embeddings":

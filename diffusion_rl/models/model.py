@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -62,12 +63,48 @@ class Denoiser(ABC):
 
         return [block for block in listed(self.network) if listed(block) == [block]]
 
+    @property
+    def feature_blocks(self) -> list[nn.Module]:
+        """The parts whose outputs describe a picture, in the order in which they run: here, a UNet's first half."""
+        return [block for block in (*self.network.down_blocks, self.network.mid_block) if block is not None]
+
+    def feature_map(self, output: Any, x: Tensor) -> Tensor:
+        """[B, channels, rows, columns], from what a feature block returned when the network was given `x`."""
+        return output[0] if isinstance(output, tuple) else output
+
 
 class TextUNet(Denoiser):
     """A UNet that cross-attends to the text."""
 
     def __call__(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
         return self.network(x, t, condition["text"]).sample
+
+
+class Transformer(Denoiser):
+    """A transformer on the tokens of a text and of a picture's patches, each of which is `side_multiple` wide."""
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return [*self.network.transformer_blocks, *getattr(self.network, "single_transformer_blocks", [])]
+
+    @property
+    def feature_blocks(self) -> list[nn.Module]:
+        """Up to four, from the first to just past the middle."""
+        places = torch.linspace(0, len(self.layers) // 2, 4).round().long().unique()
+        return [self.layers[place] for place in places]
+
+    def feature_map(self, output: Any, x: Tensor) -> Tensor:
+        rows, columns = (side // self.side_multiple for side in x.shape[2:])
+        tokens = output[-1] if isinstance(output, tuple) else output
+        return self.picture_tokens(tokens, rows * columns).mT.unflatten(2, (rows, columns))
+
+    def picture_tokens(self, tokens: Tensor, count: int) -> Tensor:
+        """Where a block joins both kinds of token, the picture's come last."""
+        return tokens[:, -count:]
+
+
+class _HasAllFeatures(Exception):
+    """Ends a pass after the last feature block."""
 
 
 def usual_arguments(scale: float, negative_prompt: str) -> list[str]:
@@ -134,6 +171,7 @@ class DiffusionModel:
         self.schedule = self.schedule_for(None)
         self.device = torch.device("cpu")
         self.dtype = torch.float32
+        self.is_compiled = False
         self.in_step: Pass | None = None
 
     @property
@@ -200,6 +238,25 @@ class DiffusionModel:
         """As `forward`, with no regard for the other processes."""
         with autocast(self.device, self.dtype):
             return at_least_fp32(self.denoiser(x, t, condition))
+
+    def feature_maps(self, x: Tensor, t: Tensor, condition: Condition) -> list[Tensor]:
+        """The outputs of the denoiser's feature blocks, each [B, channels, rows, columns]. The rest is not run."""
+        blocks = self.denoiser.feature_blocks
+        outputs = []
+
+        def keep(_block: nn.Module, _inputs: Any, output: Any) -> None:
+            outputs.append(output)
+            if len(outputs) == len(blocks):
+                raise _HasAllFeatures
+
+        with ExitStack() as stack:
+            for block in blocks:
+                stack.enter_context(block.register_forward_hook(keep))
+            if self.is_compiled:  # compiled blocks do not see new hooks
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            with suppress(_HasAllFeatures):
+                self.own_forward(x, t, condition)
+        return [self.denoiser.feature_map(output, x) for output in outputs]
 
     def made_up_inputs(self) -> PassInputs:
         """One row that the denoiser can take, at the highest noise level, made without any data."""

@@ -22,6 +22,7 @@ def place(model: DiffusionModel, config: Sections, parallel: Parallel, dtype: to
     for part in model.cascade:
         part.device = parallel.device
         part.dtype = dtype
+        part.is_compiled = config.train.compile
         _place_denoiser(part.denoiser, config, parallel, dtype)
         part.in_step = parallel.in_step(part.own_forward, part.made_up_inputs)
     model.codec.set_precision(dtype)

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import transformers
@@ -125,7 +125,8 @@ class OpenAIEndpoint:
         return self._ask(image, question, _caption, no_answer)
 
     def _weigh(self, image: Image, question: str) -> YesNo:
-        answer: YesNo | None = self._ask(image, question, _yes_or_no, YesNo(0.0, 0.0), logprobs=True)
+        neither = cast(YesNo | None, YesNo(0.0, 0.0))
+        answer = self._ask(image, question, _yes_or_no, neither, logprobs=True)
         if answer is None:
             raise InputError(
                 f"{self.url} gave no top_logprobs, which a yes/no judge needs; "

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from diffusion_rl.config.rewards import RewardConfig
+from diffusion_rl.config.rewards import RatingsConfig, RewardConfig
 from diffusion_rl.errors import InputError, RewardError
 from diffusion_rl.io.images import Size
 from diffusion_rl.io.threads import DaemonPool
@@ -26,6 +26,8 @@ from diffusion_rl.rewards.clip import Aesthetic, ClipScore, HumanPreferenceScore
 from diffusion_rl.rewards.jpeg import JpegSize
 from diffusion_rl.rewards.judge import Judge, Ocr
 from diffusion_rl.rewards.remote import HttpReward
+from diffusion_rl.rewards.showcase import Showcase
+from diffusion_rl.rewards.similarity import Similarity
 
 _BUILT_IN: dict[str, Callable[[Any], Reward]] = {
     "jpeg_compressibility": JpegSize,
@@ -39,13 +41,17 @@ _BUILT_IN: dict[str, Callable[[Any], Reward]] = {
     "judge": Judge,
     "ocr": Ocr,
     "http": HttpReward,
+    "similarity": Similarity,
 }
 _BATCHES_AHEAD = 4
 _SECONDS_TO_FINISH = 1
 
 
 class Rewards:
-    def __init__(self, configs: Sequence[RewardConfig], device: torch.device) -> None:
+    """With `may_skip`, a reward may answer None for a picture, whose score is then NaN."""
+
+    def __init__(self, configs: Sequence[RewardConfig], device: torch.device, may_skip: bool = False) -> None:
+        self.may_skip = may_skip
         self.configs = configs
         self.device = device
         self.names = [config.label for config in configs]
@@ -96,9 +102,9 @@ class Rewards:
             _checked(name, score, image)
 
     @contextmanager
-    def scoring(self, processes: Processes) -> Iterator["Scoring"]:
+    def scoring(self, processes: Processes, showcase: Showcase | None = None) -> Iterator["Scoring"]:
         self._move_offloaded(self.device)
-        scoring = Scoring(self, self._pool, processes)
+        scoring = Scoring(self, self._pool, processes, showcase)
         try:
             yield scoring
         finally:
@@ -112,10 +118,22 @@ class Rewards:
         for index, (name, reward) in enumerate(zip(self.names, self.rewards, strict=True)):
             with _named_failures(name):
                 result = reward(images, prompts)
-                _check_no_none(result, prompts)
+                skipped = self._skipped(result, prompts)
+                if skipped:
+                    result = [0.0 if score is None else score for score in result]
                 scores = torch.as_tensor(result.cpu() if isinstance(result, Tensor) else result, dtype=torch.float64)
             columns[:, index] = _checked(name, scores, images)
+            columns[skipped, index] = torch.nan
         return columns
+
+    def _skipped(self, result: Any, prompts: list[str]) -> list[int]:
+        advice = "it must give every image a number, so give 0 where it does not apply"
+        if result is None:
+            raise ValueError(f"it returned None; {advice}")
+        rows = [row for row, score in enumerate(result) if score is None] if isinstance(result, list | tuple) else []
+        if rows and not self.may_skip:
+            raise ValueError(f'it returned None for the prompt "{prompts[rows[0]]:.80}"; {advice}')
+        return rows
 
     def with_gradient(self, images: Tensor, prompts: list[str], recompute: bool = False) -> Tensor:
         """[B, rewards] on the images' graph. `recompute` keeps no activations until the backward pass."""
@@ -134,7 +152,8 @@ class Rewards:
 class Scoring:
     """Scores batches in the background while the caller draws the next."""
 
-    def __init__(self, rewards: Rewards, pool: DaemonPool, processes: Processes) -> None:
+    def __init__(self, rewards: Rewards, pool: DaemonPool, processes: Processes, showcase: Showcase | None) -> None:
+        self.showcase = showcase
         self.rewards = rewards
         self.pool = pool
         self.processes = processes
@@ -148,7 +167,13 @@ class Scoring:
         if len(self.pending) >= _BATCHES_AHEAD:  # images must not pile up behind a slow reward
             self.pending[-_BATCHES_AHEAD].exception()
         if not self.failed:
-            self.pending.append(self.pool.submit(self.rewards.score, images.cpu(), prompts))
+            self.pending.append(self.pool.submit(self._score, images.cpu(), prompts))
+
+    def _score(self, images: Tensor, prompts: list[str]) -> Tensor:
+        scores = self.rewards.score(images, prompts)
+        if self.showcase:
+            self.showcase.add(images, prompts, scores @ self.rewards.weights)
+        return scores
 
     def gather(self) -> Tensor:
         """[N, rewards] from all processes, in rank order."""
@@ -165,6 +190,8 @@ class Scoring:
 
 def _load(config: RewardConfig, device: torch.device) -> Reward:
     with _named_input_errors(config.label):
+        if isinstance(config, RatingsConfig):
+            raise InputError("only the critic trainer asks a person; choose another reward")
         reward = _BUILT_IN.get(config.type, CustomReward)(config)
     reward.to(device)
     return reward
@@ -197,15 +224,6 @@ def _users_line(error: Exception) -> str:
     not_theirs = (str(Path(__file__).parents[1]) + os.sep, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
     frames = [frame for frame in extract_tb(error.__traceback__) if not frame.filename.startswith(not_theirs)]
     return f" (line {frames[-1].lineno} of {Path(frames[-1].filename).name})" if frames else ""
-
-
-def _check_no_none(result: Any, prompts: list[str]) -> None:
-    advice = "it must give every image a number, so give 0 where it does not apply"
-    if result is None:
-        raise ValueError(f"it returned None; {advice}")
-    for score, prompt in zip(result if isinstance(result, list | tuple) else [], prompts, strict=False):
-        if score is None:
-            raise ValueError(f'it returned None for the prompt "{prompt:.80}"; {advice}')
 
 
 def _checked(name: str, scores: Tensor, images: Tensor) -> Tensor:

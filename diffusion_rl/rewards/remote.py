@@ -41,6 +41,6 @@ class HttpReward(Reward):
         body = json.dumps(batch).encode()
         reply = request(self.config.url, body, self.config.timeout, self.config.retries, json.loads, self.headers)
         match reply:
-            case {"scores": list(scores)} if all(isinstance(score, int | float) for score in scores):
+            case {"scores": list(scores)} if all(isinstance(score, int | float | None) for score in scores):
                 return scores
         raise ValueError(f'{self.config.url} must answer {{"scores": [...]}}, with one number an image')

@@ -179,15 +179,18 @@ class Checkpoints:
         index = index | {"files": files | {f"../{START}": self._start_digest}}
         (folder / INDEX).write_text(json.dumps({**index, "sha256": _digest(index)}))
 
-    def rotate(self, keep: int | Literal["all"], spare_bests: int = 0, also: int | None = None) -> None:
+    def rotate(self, keep: int | Literal["all"] | None, spare_bests: int = 0, also: int | None = None) -> None:
         """Delete all checkpoints but the `keep` latest regular ones, the very latest, and the bests that these name.
 
         The step `also` stays too, and so do the latest `spare_bests` of those that were the best when they were saved.
+        With no `keep`, two stay, and those that were saved for their previews.
         """
         indices = self.indices()
         regular = [step for step, index in indices.items() if not index.get("is_extra")]
-        kept = {*(regular if keep == "all" else regular[-keep:]), *list(indices)[-1:]}
+        kept = {*(regular if keep == "all" else regular[-(keep or 2) :]), *list(indices)[-1:]}
         bests = {indices[step].get("best_step") for step in kept}
+        if keep is None:
+            kept |= {step for step, index in indices.items() if index.get("is_previewed")}
         former_bests = [step for step, index in reversed(indices.items()) if index.get("best_step") == step]
         for step in indices.keys() - kept - bests - {also, *former_bests[:spare_bests]}:
             self.ledger.remove(self.path(step))

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -61,6 +62,16 @@ class RunFolder:
         """As `holds_a_run`, without looking through a folder that has no run's files at its top."""
         return (self.ledger.path.is_file() or self.versions.is_file()) and self.holds_a_run
 
+    @property
+    def whole_run(self) -> "RunFolder":
+        """The run of which this folder is a stage, or else itself."""
+        parent = RunFolder(self.path.parent if self.path.name not in ("", "..") else self.path.resolve().parent)
+        return parent if self.path.resolve().name in [stage.path.name for stage in parent.stages()] else self
+
+    @property
+    def resume_command(self) -> str:
+        return f"diffusion-rl resume {shlex.quote(str(self.whole_run.path))}"
+
     def check_no_foreign_files(self) -> None:
         """A run's folder may hold other files, except under a run's own names. Any other folder must keep clear."""
         if self.path.exists() and not self.path.is_dir():
@@ -97,9 +108,8 @@ class RunFolder:
 
         The folder of a stage has the lock of the whole run.
         """
-        whole_run = RunFolder(self.path.resolve().parent)
-        if self.path.resolve().name in [stage.path.name for stage in whole_run.stages()]:
-            with whole_run.locked():
+        if self.whole_run is not self:
+            with self.whole_run.locked():
                 yield
             return
         lock = self.path / _LOCK
@@ -130,15 +140,13 @@ class RunFolder:
         return status
 
     def is_locked(self) -> bool:
-        """Whether a run is using this folder, or the one of which it is a stage."""
-        for lock in (self.path / _LOCK, self.path.resolve().parent / _LOCK):
-            try:
-                if lock.exists():
-                    FileLock(lock).acquire(timeout=0).lock.release()
-            except Timeout:
-                return True
-            except OSError:  # a folder that cannot be written in
-                continue
+        """Whether a run is using this folder."""
+        lock = self.whole_run.path / _LOCK
+        try:
+            if lock.exists():
+                FileLock(lock).acquire(timeout=0).lock.release()
+        except OSError as error:  # any other is from a folder that cannot be written in
+            return isinstance(error, Timeout)
         return False
 
     def clear(self) -> None:
@@ -192,6 +200,12 @@ class RunFolder:
                     shutil.copyfile(source, partial)
         self.rewind(step)
 
+    def forget_looks(self) -> None:
+        """Leave only the start's, so that no step so far can be chosen for the export."""
+        rows = [row for row in self.read_metrics() if row["step"] == 0 or "loss" in row]
+        with self.ledger.writing(self.metrics) as partial:
+            partial.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
     def _rewind_log(self, path: Path, step: int) -> None:
         with self.ledger.writing(path) as partial:
             partial.write_text("".join(json.dumps(row) + "\n" for row in _read_log(path) if row["step"] <= step))
@@ -218,6 +232,10 @@ class RunFolder:
     @property
     def comparison(self) -> Path:
         return self.samples / "before-after.png"
+
+    @property
+    def scored(self) -> Path:
+        return self.samples / "scores.png"
 
     def preview(self, step: int) -> Path:
         return self.samples / f"step-{step:08}.png"

@@ -4,6 +4,8 @@ import math
 import re
 from typing import Any, NamedTuple, cast
 
+from PIL import ImageChops, ImageStat
+
 from diffusion_rl.config.base import EXPORT_MANIFEST
 from diffusion_rl.config.parsing import read_json
 from diffusion_rl.evaluation.best import (
@@ -14,8 +16,11 @@ from diffusion_rl.evaluation.best import (
     looks_by_step,
 )
 from diffusion_rl.runs.folder import RunFolder
+from diffusion_rl.runs.previews import read_samples
 
 _FURTHEST_PROMPTS = 3
+_INVISIBLE_DRIFT = 0.08
+_INVISIBLE_LEVELS = 2  # of 255, on average
 _TRENDS = {"validation/loss": "Validation loss", "eval/fid": "FID", "eval/kid_mean": "KID"}
 
 
@@ -95,7 +100,16 @@ class History:
         return [look for step, look in sorted(self.prompt_looks.items()) if step in steps]
 
     def summary(self) -> Summary:
-        return Summary(self._look_facts() + self._trends(), self._alarms())
+        return Summary(self._look_facts() + self._trends() + self._critic_facts(), self._alarms())
+
+    def _critic_facts(self) -> list[str]:
+        row = next((row for row in reversed(self.rows) if row.get("critic/r2") is not None), None)
+        if row is None:
+            return []
+        return [
+            f"By step {row['step']} the critic had asked for {row['critic/scores']} scores. On those that it has not "
+            f"seen it has an R2 of {row['critic/r2']:.2f}, and puts {row['critic/agreement']:.0%} of pairs in order."
+        ]
 
     def _look_facts(self) -> list[str]:
         step, look = self.shown_step(), self.shown_look()
@@ -131,12 +145,27 @@ class History:
         for look in self.shown_prompt_looks():
             alarms += [f"At step {look['step']} {warning}." for warning in look["warnings"]]
         alarms += self._far_prompts()
+        if self._has_hardly_changed():
+            more = "trainer.strength" if self.setting("trainer", "type") == "critic" else "train.lr"
+            alarms.append(
+                f"By step {self.exported_step} the pictures have hardly changed. Try three times the {more}, "
+                'a longer run, or a LoRA with "targets": "all".'
+            )
         max_kid = self.setting("evaluate", "max_drift")
         if over := [step for step, look in self.looks.items() if is_over_kid_limit(look, max_kid)]:
             alarms.append(f"The KID from the start passed its limit of {max_kid:g} at step {over[0]}.")
         if self.exported_step is not None and (choice := describe_choice(self.rows, self.exported_step, max_kid)):
             alarms.append(choice)
         return alarms
+
+    def _has_hardly_changed(self) -> bool:
+        if not self.exported_step:
+            return False
+        if moved := drift_of(self.looks.get(self.exported_step, {})):
+            return moved.drift < _INVISIBLE_DRIFT
+        before, after = (read_samples(self.folder.preview(step)) for step in (0, self.exported_step))
+        changes = [ImageChops.difference(old.image, new.image) for old, new in zip(before, after, strict=False)]
+        return bool(changes) and all(max(ImageStat.Stat(change).mean) < _INVISIBLE_LEVELS for change in changes)
 
     def _far_prompts(self) -> list[str]:
         """The watch's tests find only collapse. Pictures that have moved far may have lost their subject too."""

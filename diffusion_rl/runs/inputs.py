@@ -7,16 +7,17 @@ from typing import Any
 
 from diffusion_rl.config.base import locations
 from diffusion_rl.config.stage import Config, RunConfig
-from diffusion_rl.data.images import is_hidden
 from diffusion_rl.data.shards.dataset import expand
 from diffusion_rl.data.shards.transfer import is_local
 from diffusion_rl.errors import InputError
+from diffusion_rl.io.pictures import is_hidden
 from diffusion_rl.redaction import redacted_keys
 from diffusion_rl.runs import layout
 from diffusion_rl.runs.folder import RunFolder
 
 # Every picture under these is read.
-_PICTURE_FOLDERS = ("data.path", "trainer.prior.path")
+_PICTURE_FOLDERS = ("data.path", "trainer.prior.path", "trainer.rewards.liked", "trainer.rewards.disliked")
+_KEPT_APART = ({"data.path", "trainer.prior.path"}, {"trainer.rewards.liked", "trainer.rewards.disliked"})
 # These are made if they are missing.
 _WRITTEN_FOLDERS = ("data.cache_dir", "trainer.prior.path")
 
@@ -72,7 +73,7 @@ def _check_picture_folders(config: Config) -> None:
         if any(stage.sample.previews for stage in stages) and is_read_with(Path(config.output_dir), folder):
             raise InputError(f"output_dir is inside {key}, so the run's previews would be trained on: {folder}")
         for other_key, other in places:
-            if other_key != key and is_read_with(other, folder):
+            if {key, other_key} in _KEPT_APART and is_read_with(other, folder):
                 raise InputError(f"{other_key} is inside {key}, so their pictures would be mixed up: {other}")
 
 

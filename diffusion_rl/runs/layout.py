@@ -14,7 +14,8 @@ CHECKPOINT_INDEX = "checkpoint.json"
 REPORT = "report.html"
 CARD = "README.md"
 CARD_PICTURES = tuple(f"sample-{number}.png" for number in range(1, 5))
-CARD_FILES = (CARD, *CARD_PICTURES)
+CARD_COMPARISON = "before-after.png"
+CARD_FILES = (CARD, CARD_COMPARISON, *CARD_PICTURES)
 """Users edit model cards and write their own, so an export does without these where their names are taken."""
 
 FILES = (LEDGER, "config.json", "versions.json", "notes.json", "metrics.jsonl", "watch.jsonl", REPORT)
@@ -33,7 +34,7 @@ _COMPONENT_FILE = (
 _EXPORT = rf"(diffusion_rl|model_index)\.json|{_ADAPTER}|{COMPONENT}(/({_COMPONENT_FILE}))?|raw|kohya"
 IN_FOLDERS = re.compile(
     rf"checkpoints/(start\.safetensors|step-\d{{8,}}(\.superseded)?/({_CHECKPOINT}))"
-    r"|samples/(step-\d{8,}|before-after)\.png"
+    r"|samples/(step-\d{8,}|before-after|scores)\.png"
     rf"|(?P<export>export|snapshots/step-\d{{8,}})/({_EXPORT})"
 )
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from diffusion_rl.config.base import EXPORT_MANIFEST
 from diffusion_rl.config.data import FolderConfig, ImagesConfig
-from diffusion_rl.config.stage import RunConfig, Stage
+from diffusion_rl.config.stage import RunConfig, Stage, UsualRate
 from diffusion_rl.runs.layout import (
     CHECKPOINT_INDEX,
     COMPONENT,
@@ -48,6 +48,8 @@ def upgrade_config(saved: dict[str, Any]) -> None:
 
 def with_stored_behaviour(stage: Stage, saved: RunConfig) -> Stage:
     """`stage`, in which the keys whose default has changed, if they are left out, are as the saved run had them."""
+    if isinstance(stage.train.lr, UsualRate):
+        stage = stage.model_copy(update={"train": stage.train.model_copy(update={"lr": saved.train.lr})})
     if stage.evaluate and saved.evaluate:
         sampler = stage.evaluate.sample
         if sampler.eta is None:

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
+from torchvision.transforms.v2.functional import pil_to_tensor
 
 from diffusion_rl.io.images import cell, grid, labelled
 from diffusion_rl.runs.folder import RunFolder
@@ -65,3 +66,13 @@ def write_before_and_after(folder: RunFolder, step: int) -> None:
         folder.write_picture(
             folder.comparison, labelled({"before": before.image, f"after {step} updates": after.image})
         )
+
+
+def before_and_after(before: list[Sample], after: list[Sample]) -> tuple[Image.Image, PngInfo]:
+    """Two rows of pictures with one size, and the note of both."""
+    pixels = torch.stack([pil_to_tensor(sample.image.convert("RGB")) for sample in (*before, *after)])
+    note = PngInfo()
+    for row, kind in enumerate(("before", "drawn")):
+        cells = [(sample.prompt, cell(pixels, row, column)) for column, sample in enumerate(after)]
+        note.add_text(f"diffusion_rl.{kind}", json.dumps(cells))
+    return grid(pixels, len(after)), note

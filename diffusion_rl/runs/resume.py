@@ -1,5 +1,6 @@
 """Where a run goes on from, and which settings may differ when it does."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from diffusion_rl import redaction
 from diffusion_rl.config.base import EXPORT_MANIFEST
 from diffusion_rl.config.loading import validate
-from diffusion_rl.config.stage import Config, Stage
+from diffusion_rl.config.stage import Config, RunConfig, Stage
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import cache_folder
 from diffusion_rl.models.model import DiffusionModel
@@ -77,8 +78,8 @@ def _earlier_run(config: Config, resume: bool, overwrite: bool) -> Path | None:
         raise InputError("--overwrite would delete the run that is being resumed")
     if holds_a_run and not (overwrite or in_place):
         raise InputError(
-            f"output_dir: {own} already holds a run; continue it with --resume, replace it with --overwrite, "
-            "or choose another folder"
+            f"output_dir: {own} already holds a run; continue it with `{RunFolder(own).resume_command}` or --resume, "
+            "replace it with --overwrite, or choose another folder"
         )
     if earlier:
         _check_same_stages(config, RunFolder(earlier))
@@ -119,7 +120,12 @@ def _resumed(stage: Stage, checkpoint: Checkpoint | None) -> Stage:
     saved = checkpoint.config()
     stage = with_stored_behaviour(stage, saved)
     check_resumable(checkpoint, stage, find_trainer(stage.trainer_settings).settings)
-    _check_budget_is_no_tighter(stage.drift_budget, saved.drift_budget)
+    is_in_place = checkpoint.path.resolve().parents[1] == Path(stage.output_dir).resolve()
+    if is_in_place and has_tighter_budget(stage, saved):
+        raise InputError(
+            f"trainer.drift_budget = {stage.drift_budget:g}: a resumed run may raise its budget, but not add or lower "
+            "one. Do that in a new run, with `diffusion-rl resume RUN --from STEP --output DIR`"
+        )
     return stage
 
 
@@ -201,10 +207,6 @@ def _download_run(path: str, folder: Path) -> Path:
         raise InputError(f"load.path: no checkpoint could be fetched from {path}: {error}") from None
 
 
-def _check_budget_is_no_tighter(budget: float | None, earlier: float | None) -> None:
-    """The best checkpoint and the EMA may already be further from the start than a tighter budget allows."""
-    if budget and (earlier is None or budget < earlier):
-        raise InputError(
-            f"trainer.drift_budget = {budget:g}: a resumed run may raise its budget, but not add or lower one. "
-            "Start a new run, or weaken this one's result with `diffusion-rl export --scale`"
-        )
+def has_tighter_budget(stage: Stage, saved: RunConfig) -> bool:
+    """If it has, the steps that were saved may be further from the start than it allows."""
+    return (stage.drift_budget or math.inf) < (saved.drift_budget or math.inf)

@@ -19,6 +19,7 @@ from diffusion_rl.config.trainers import TrainerSettings
 from diffusion_rl.errors import InputError
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.model import DiffusionModel
+from diffusion_rl.models.weights.trainable import WeightCopy
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.rewards.collection import Rewards
 from diffusion_rl.trees import KeyPath, map_leaves
@@ -43,6 +44,8 @@ class Trainer(ABC):
     """The model of the `trainer` section's other keys."""
 
     rewards: Rewards | None = None
+    average: WeightCopy | None = None
+    """The loop's EMA of the trained weights, if there is one."""
 
     def __init__(self, settings: Any, config: Stage, model: DiffusionModel, processes: Processes) -> None:
         self.settings = settings
@@ -68,7 +71,7 @@ class Trainer(ABC):
 
     @abstractmethod
     def updates(self, step: int) -> Iterator[Update]:
-        """The updates that follow the first `step`, without end."""
+        """The updates that follow the first `step`. They usually have no end; if they have, the run ends there."""
 
     @abstractmethod
     def loss(self, batch: Any) -> dict[str, Tensor]:
@@ -86,6 +89,9 @@ class Trainer(ABC):
 
     def check_result(self) -> None:
         """Raise RunError if the finished run cannot have learned anything, so that it is not exported."""
+
+    def close(self, error: BaseException | None) -> None:
+        """Let go of what `begin` opened. The run has exported, or has ended with `error`."""
 
     def updates_per_epoch(self) -> float:
         return 1

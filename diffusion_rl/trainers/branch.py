@@ -73,7 +73,7 @@ class BranchTrainer(PolicyTrainer):
         x0 = self.sampler.estimate(self.guide(batch.inputs), batch.x, batch.positions)
         terms = {"loss": -(batch.gradients * x0).flatten(1).mean(1)}
         if self.anchor and batch.anchor:
-            terms = self.anchor.added_to(terms, batch.anchor, x0)
+            terms = self.anchor.added_to(terms, batch.anchor.reference_x0, x0)
         return {name: batch.samples * values for name, values in terms.items()}
 
 

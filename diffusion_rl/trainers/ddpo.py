@@ -303,7 +303,7 @@ class DDPOTrainer(PolicyTrainer):
             return self.policy_loss(self._step(batch)[batch.input_rows], batch)
         assert self.anchor
         x0 = self.sampler.estimate(self.guide(batch.inputs), batch.point.x, batch.point.positions)
-        terms = self.anchor.added_to({"loss": x0.new_zeros(len(x0))}, batch.point, x0)
+        terms = self.anchor.added_to({"loss": x0.new_zeros(len(x0))}, batch.point.reference_x0, x0)
         return {name: batch.terms * values for name, values in terms.items()}
 
 

@@ -93,7 +93,7 @@ class NFTTrainer(PolicyTrainer):
             estimate, batch.old_estimate, batch.x0, batch.advantages, settings.beta, settings.advantage_clip
         )
         if self.anchor and batch.anchor:
-            return self.anchor.added_to({"loss": loss}, batch.anchor, estimate)
+            return self.anchor.added_to({"loss": loss}, batch.anchor.reference_x0, estimate)
         return {"loss": loss}
 
     def end_update(self, step: int) -> None:

@@ -108,6 +108,7 @@ class RewardBackpropTrainer(RewardedTrainer):
         scores = self.rewards.with_gradient(images, batch.inputs.prompts * len(versions), self.recompute)
         scores = scores.unflatten(0, (len(versions), -1))  # [versions, B, rewards]
         reward = scores @ self.rewards.weights.to(scores)
+        self.showcase.add(images[: len(batch.x)], batch.inputs.prompts, reward[0])
         if not self.signal.was_seen:
             self.scores_seen.update(reward[0].tolist())
         shortfall = -reward if self.settings.hinge is None else (self.settings.hinge - reward).clamp(min=0)
@@ -120,4 +121,4 @@ class RewardBackpropTrainer(RewardedTrainer):
         if not (self.anchor and (point := batch.anchor)):
             return terms
         x0 = versions[0] if self.settings.random_step else self.sampler.estimate(guided, point.x, point.positions)
-        return self.anchor.added_to(terms, point, x0)
+        return self.anchor.added_to(terms, point.reference_x0, x0)

@@ -3,14 +3,14 @@
 import json
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from diffusion_rl import redaction
 from diffusion_rl.config.data import PromptsConfig
-from diffusion_rl.config.rewards import RewardConfig
+from diffusion_rl.config.rewards import RatingsConfig, RewardConfig
 from diffusion_rl.config.stage import Stage
 from diffusion_rl.config.trainers import RewardedSettings
 from diffusion_rl.data.prompts import check_prompt_files, load_prompts
@@ -25,6 +25,7 @@ from diffusion_rl.models.weights.delta import trained_weights
 from diffusion_rl.models.weights.trainable import WeightCopy, network_parameters
 from diffusion_rl.rewards.base import fields_of
 from diffusion_rl.rewards.collection import Rewards
+from diffusion_rl.rewards.showcase import Showcase
 from diffusion_rl.trainers.base import Trainer
 
 log = redaction.logger(__name__)
@@ -102,9 +103,9 @@ class Anchor:
         with self.start.active():
             return AnchorPoint(x, positions, self.sampler.estimate(predict, x, positions))
 
-    def added_to(self, terms: dict[str, Tensor], point: AnchorPoint, x0: Tensor) -> dict[str, Tensor]:
-        """Add weight x mean((x0 - reference x0)^2) to the loss, for the trained model's estimate `x0` at `point`."""
-        squared = distance(x0, point.reference_x0, "l2")
+    def added_to(self, terms: dict[str, Tensor], reference_x0: Tensor, x0: Tensor) -> dict[str, Tensor]:
+        """Add weight x mean((x0 - reference x0)^2) to the loss, where `x0` is the trained model's estimate."""
+        squared = distance(x0, reference_x0, "l2")
         return terms | {"loss": terms["loss"] + self.weight * squared, "anchor": squared}
 
 
@@ -136,8 +137,11 @@ class Signal:
 class RewardedTrainer(Trainer):
     """Trains the denoiser on its own images of some prompts."""
 
+    may_skip_scores: ClassVar[bool] = False
+
     settings: RewardedSettings
     rewards: Rewards
+    """Those that need no person."""
     prompts: Prompts
     sampler: Sampler
     anchor: Anchor | None = None
@@ -155,9 +159,11 @@ class RewardedTrainer(Trainer):
         settings, config, model = self.settings, self.config, self.model
         self.prompts = Prompts(config, model, settings.rewards)
         self.sampler = Sampler(model.schedule, config.training_sample)
-        self.rewards = Rewards(settings.rewards, model.device)
+        automatic = [reward for reward in settings.rewards if not isinstance(reward, RatingsConfig)]
+        self.rewards = Rewards(automatic, model.device, self.may_skip_scores)
         self.rewards.check_prompts([*self.prompts.training, *self.prompts.evaluation])
-        self.signal = Signal(self.rewards.names)
+        self.showcase = Showcase()
+        self.signal = Signal([reward.label for reward in settings.rewards])
         self.start = WeightCopy(trained_weights(model), offload=not settings.needs_start_in_updates)
         if settings.drift_budget or settings.anchor_weight:
             self.anchor = Anchor(self.start, self.sampler, settings.anchor_weight)

@@ -9,16 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from diffusion_rl.config.stage import Stage
 from diffusion_rl.config.trainers import PolicySettings
 from diffusion_rl.functional import policy
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import permutation
 from diffusion_rl.io.messages import Counter
-from diffusion_rl.models.model import DiffusionModel
-from diffusion_rl.parallel.processes import Processes
-from diffusion_rl.rewards.collection import Rewards
-from diffusion_rl.trainers.rewarded import Prompts, RewardedTrainer, Signal
+from diffusion_rl.trainers.rewarded import RewardedTrainer
 
 
 class Advantages:
@@ -102,23 +98,12 @@ class Rollouts:
     Each process trains on the samples that it drew, so only rewards are exchanged.
     """
 
-    def __init__(
-        self,
-        settings: PolicySettings,
-        config: Stage,
-        model: DiffusionModel,
-        prompts: Prompts,
-        rewards: Rewards,
-        signal: Signal,
-        processes: Processes,
-    ) -> None:
+    def __init__(self, settings: PolicySettings, trainer: RewardedTrainer) -> None:
         self.settings = settings
-        self.config = config
-        self.model = model
-        self.prompts = prompts
-        self.rewards = rewards
-        self.signal = signal
-        self.processes = processes
+        self.trainer = trainer
+        self.config = config = trainer.config
+        self.rewards = trainer.rewards
+        self.processes = processes = trainer.processes
         self.advantages = Advantages(settings)
         self.group_size = settings.group_size or 1
         self.batches_per_pass = settings.samples_per_epoch // config.train.batch_size
@@ -140,10 +125,10 @@ class Rollouts:
             metrics: dict[str, float] = {}
             histograms: dict[str, list[float]] = {}
             if index == 0:
-                self.signal.check()
+                self.trainer.signal.check()
                 scores = self._roll_out(epoch, prompts, draw)
                 self._advantages = self.advantages(scores, prompts)
-                self.signal.note(len(scores), differ=bool(self._advantages.any()))
+                self.trainer.signal.note(len(scores), differ=bool(self._advantages.any()))
                 metrics, histograms = self._summary(epoch, scores)
             self._updates_left = self.updates_per_epoch - index - 1
             inner_epoch, batch = divmod(index, self.batches_per_pass)
@@ -153,7 +138,8 @@ class Rollouts:
 
     def _prompts(self, epoch: int) -> list[str]:
         groups = self.settings.samples_per_epoch // self.group_size
-        draw = self.prompts.in_turn if self.settings.takes_prompts_in_turn else self.prompts.draw
+        prompts = self.trainer.prompts
+        draw = prompts.in_turn if self.settings.takes_prompts_in_turn else prompts.draw
         return [prompt for prompt in draw(epoch, groups) for _ in range(self.group_size)]
 
     def _samples(self, epoch: int, inner_epoch: int, batch: int) -> list[int]:
@@ -172,7 +158,7 @@ class Rollouts:
             for number, samples in groupby(self.own_samples, lambda sample: sample // self.group_size)
         ]
         counter = Counter(f"rollout {epoch + 1}, images of this process", len(self.own_samples))
-        with self.rewards.scoring(self.processes) as scoring:
+        with self.rewards.scoring(self.processes, self.trainer.showcase) as scoring:
             for wave in chunks(groups, batch_size):
                 if scoring.failed:
                     break
@@ -181,7 +167,7 @@ class Rollouts:
                 for row, sample in enumerate(samples):
                     self._kept[sample] = {name: values[row] for name, values in drawn.kept.items()}
                 for x0, part in zip(drawn.x0.split(batch_size), chunks(samples, batch_size), strict=True):
-                    scoring.submit(self.model.decode(x0), [prompts[sample] for sample in part])
+                    scoring.submit(self.trainer.model.decode(x0), [prompts[sample] for sample in part])
                 counter.add(len(samples))
             return scoring.gather()[self._sample_order]
 
@@ -227,9 +213,7 @@ class PolicyTrainer(RewardedTrainer):
     def prepare(self) -> None:
         super().prepare()
         self.rewards.try_out(self.model.default_size, self.prompts.training[0])
-        self.rollouts = Rollouts(
-            self.settings, self.config, self.model, self.prompts, self.rewards, self.signal, self.processes
-        )
+        self.rollouts = Rollouts(self.settings, self)
 
     def updates_per_epoch(self) -> int:
         return self.rollouts.updates_per_epoch

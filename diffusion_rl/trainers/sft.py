@@ -17,7 +17,6 @@ from diffusion_rl.config.model import UNetArchitecture
 from diffusion_rl.config.stage import Stage
 from diffusion_rl.config.trainers import PriorConfig, SFTConfig, SupervisedSettings
 from diffusion_rl.data.examples import Example, ImageData, by_size
-from diffusion_rl.data.listed.folder import images_among, list_files
 from diffusion_rl.data.loading import open_images
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
@@ -25,6 +24,7 @@ from diffusion_rl.functional.losses import denoising_loss, loss_weights, noised
 from diffusion_rl.functional.randomness import generators_for, normal_like, uniform
 from diffusion_rl.functional.schedules import Schedule
 from diffusion_rl.io.images import save_png, to_pil
+from diffusion_rl.io.pictures import images_among, list_files
 from diffusion_rl.models.conditioners import Augmentation
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.model import DiffusionModel

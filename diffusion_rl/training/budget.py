@@ -102,6 +102,8 @@ class DriftBudget:
         self.controller = Controller(self.least_weight)
         self.anchor.weight = self.least_weight
         self.unchecked_updates = 0
+        self.has_checked = False
+        """Whether the present weights were held by this very budget."""
 
         prompts = trainer.prompts.some(trainer.prompts.training, _IMAGES // 2, "budget")
         steps = min(config.training_sample.steps, _MOST_STEPS)
@@ -140,6 +142,7 @@ class DriftBudget:
     def hold(self, check: Check | None) -> dict[str, float]:
         """Act on the check of an update that was applied, if one was due. Returns what to log."""
         self.unchecked_updates += 1
+        self.has_checked = check is not None
         if check is None:
             return {}
         if check.pulled:

@@ -133,3 +133,12 @@ def _check_may_start_from_scratch(config: Stage, parameters: dict[str, nn.Parame
         )
     if config.unet.train_mask and not all(config.unet.train_mask):
         log.warning("the UNets that unet.train_mask leaves out are untrained, so samples will be noise until they are")
+
+
+def base_model(config: RunConfig, parallel: Parallel) -> DiffusionModel:
+    """The model before any stage has trained it, on its device."""
+    alone = config.model_copy(update={"model": config.model.model_copy(update={"embeddings": []})})
+    model = load_model(alone)
+    apply_delta(model, configured_delta(alone, model))
+    place_model(model, alone, parallel)
+    return model

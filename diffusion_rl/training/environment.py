@@ -71,7 +71,7 @@ def explained_failures() -> Iterator[None]:
             ) from error
         if _is_disk_full(error):
             raise RunError(
-                f"the disk is full ({error}). Earlier checkpoints are intact; make room and use --resume"
+                f"the disk is full ({error}). Earlier checkpoints are intact; make room and resume the run"
             ) from error
         raise
 

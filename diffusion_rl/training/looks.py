@@ -3,6 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+import torch
+
 from diffusion_rl import redaction
 from diffusion_rl.config.sections import WatchConfig
 from diffusion_rl.config.stage import UNRANKED
@@ -154,6 +156,13 @@ class Looks:
             folder = self.recorder.folder
             folder.write_picture(folder.preview(step), *captioned_grid(images, inputs.prompts, inputs.images))
             self.recorder.tracker.log_images(step, to_pil(images), inputs.prompts)
+            self._show_scored_pictures()
+
+    def _show_scored_pictures(self) -> None:
+        if isinstance(self.trainer, RewardedTrainer) and (shown := self.trainer.showcase.extremes()):
+            captions = [f"{own.score:.4g}  {own.prompt}".strip() for own in shown]
+            folder = self.recorder.folder
+            folder.write_picture(folder.scored, *captioned_grid(torch.stack([own.image for own in shown]), captions))
 
 
 def _named(prefix: str, scores: dict[str, float]) -> dict[str, float]:

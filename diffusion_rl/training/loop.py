@@ -51,8 +51,13 @@ class Loop:
         updates = self.state.trainer.updates(progress.step)
         self._finish_first_step()
         while progress.step < self.timetable.last_step:
-            histograms = self._update(updates)
-            self._hold_budget(histograms)
+            update = self._update(updates)
+            if update is None:  # the trainer has no more
+                self.timetable.stop_at(progress.step)
+                progress.assessed = False
+                self._look_and_save()
+                break
+            self._hold_budget(update.histograms)
             self._check_bad_updates(MAX_BAD_UPDATES)
             self._look_and_save()
 
@@ -73,12 +78,14 @@ class Loop:
             progress.assessed = False
             self._look_and_save()
 
-    def _update(self, updates: Iterator[Update]) -> dict[str, list[float]]:
-        """Take one optimiser step, and return the update's histograms."""
+    def _update(self, updates: Iterator[Update]) -> Update | None:
+        """Take one optimiser step."""
         state, progress = self.state, self.state.progress
         started = time.perf_counter()
         with interruptible():
-            update = next(updates)
+            update = next(updates, None)
+            if update is None:
+                return None
             own_terms = accumulate(state.trainer, update, state.optimizer.backward)
         metrics = self.processes.sum(own_terms)
         loss_is_finite = math.isfinite(metrics["loss"])
@@ -103,7 +110,7 @@ class Loop:
         elif not (loss_is_finite and state.optimizer.is_finding_scale):
             self.bad_updates += 1
             log.warning("update %d was not finite, and is skipped", progress.step)
-        return update.histograms
+        return update
 
     def _hold_budget(self, histograms: dict[str, list[float]]) -> None:
         """Pull the weights back if they are over the budget, let the EMA follow them, and log the update."""
@@ -151,8 +158,9 @@ class Loop:
             self.recorder.log(progress, scores | look.scores)
 
         is_last = progress.step >= self.timetable.last_step
-        if "save" in due or look.is_best or save_is_overdue:
-            self.recorder.save(state, is_extra=not ("save" in due or is_last))
+        is_previewed = self.timetable.keeps_previewed_steps and self.timetable.is_due("preview", progress.step)
+        if "save" in due or look.is_best or is_previewed or save_is_overdue:
+            self.recorder.save(state, is_extra=not ("save" in due or is_last), is_previewed=is_previewed)
         if "snapshot" in due:
             self.exports.snapshot()
         if not is_last:
@@ -161,7 +169,7 @@ class Loop:
     def _hold_result(self) -> dict[str, float]:
         """Bring the weights that are shown and saved within the budget, unless this step's own check has done so."""
         state, budget = self.state, self.state.budget
-        if budget is None or state.progress.step == 0 or not (state.ema or budget.unchecked_updates):
+        if budget is None or state.progress.step == 0 or (budget.has_checked and not state.ema):
             return {}
         check = budget.check(state.ema)
         state.pulled = check.pulled
@@ -200,7 +208,7 @@ def _free_activations(error: BaseException | None) -> None:
 def _save(state: TrainingState, recorder: Recorder) -> str:
     state.roll_back()
     try:
-        return f"Saved {recorder.save(state)}; continue with --resume"
+        return f"Saved {recorder.save(state)}; continue with `{recorder.folder.resume_command}`"
     except DivergedError as error:
         return f"Nothing was saved, because {error}. {_advice_after_divergence(recorder)}"
     except Exception as error:  # the first failure is the one to report
@@ -212,8 +220,10 @@ def _advice_after_divergence(recorder: Recorder) -> str:
     healthy = recorder.set_aside_unproven()
     if healthy is None:
         return f"It was not exported; start again with {remedy}"
-    advice = f"It was not exported; --resume continues from {healthy}, for example with {remedy}"
-    earlier = [path for path in map(recorder.checkpoints.path, recorder.checkpoints.steps()) if path < healthy]
+    advice = (
+        f"It was not exported; `{recorder.folder.resume_command}` continues from {healthy}, for example with {remedy}"
+    )
+    earlier = [step for step in recorder.checkpoints.steps() if recorder.checkpoints.path(step) < healthy]
     if earlier:
-        advice += f". To go further back, set load.path to {earlier[-1]} and load.resume to true"
+        advice += f". To go further back, add --from {earlier[-1]} --output DIR"
     return advice

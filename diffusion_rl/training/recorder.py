@@ -110,10 +110,10 @@ class Recorder:
     def kept_steps(self) -> list[int]:
         return self.processes.from_main(self.checkpoints.steps())
 
-    def save(self, state: TrainingState, is_extra: bool = False) -> Path:
+    def save(self, state: TrainingState, is_extra: bool = False, is_previewed: bool = False) -> Path:
         """Write a checkpoint, unless this very state has one, and return its path. A diverged model is refused.
 
-        An extra checkpoint is kept only while it is the best or the latest.
+        An extra checkpoint is kept only while it is the best or the latest, unless it was saved for its preview.
         """
         state.check_health()
         progress = state.progress
@@ -121,7 +121,7 @@ class Recorder:
         if self._saved and self._saved.position == progress.position:
             return path
         index = {"step": progress.step, "best_step": progress.best_step, "config": as_json(self.config)}
-        index |= {"fingerprints": self.fingerprints, "is_extra": is_extra}
+        index |= {"fingerprints": self.fingerprints, "is_extra": is_extra, "is_previewed": is_previewed}
         with self.saving.doing():
             self.checkpoints.save(index, state.weights(), state.state_dict(), state.optimizer.parallel)
             if self.processes.is_main:

@@ -1,19 +1,23 @@
 """Running one stage."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from diffusion_rl import redaction
+from diffusion_rl.config.loading import what_trains
 from diffusion_rl.config.sections import TensorBoardConfig, WandbConfig
 from diffusion_rl.config.stage import Stage, as_json
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.delta import DeltaSource, Weights, is_token
 from diffusion_rl.parallel.launch import with_sharding
 from diffusion_rl.parallel.strategy import Parallel
+from diffusion_rl.rewards.ratings.store import copy_ratings
 from diffusion_rl.runs.changes import check_finished_stage, check_same_inputs
 from diffusion_rl.runs.checkpoints import Checkpoint
 from diffusion_rl.runs.folder import RunFolder
+from diffusion_rl.runs.resume import has_tighter_budget
 from diffusion_rl.trainers.rewarded import RewardedTrainer
 from diffusion_rl.training.budget import DriftBudget
 from diffusion_rl.training.build import configured_delta, prepare_trainer
@@ -50,6 +54,7 @@ class StageRun:
         trainer, model, parameters = self.prepared.trainer, self.prepared.model, self.prepared.parameters
         optimizer = Optimizer(parameters, config.train, parallel, fp16=model.dtype == torch.float16)
         ema = Ema(parameters, config.train.ema) if config.train.ema else None
+        trainer.average = ema
         self.state = TrainingState(trainer, optimizer, ema)
         self.timetable = Timetable(config, trainer)
         fingerprints = model.fingerprints | trainer.fingerprints()
@@ -75,9 +80,18 @@ class StageRun:
         return WandbTracker(settings, self.config, console if settings.console else Tracker())
 
     def run(self, is_trial: bool = False) -> None:
+        try:
+            self._run(is_trial)
+        except BaseException as error:
+            self.state.trainer.close(error)
+            raise
+        self.state.trainer.close(None)
+
+    def _run(self, is_trial: bool) -> None:
         log.info(
-            "%s: training %s parameters for %d updates on %d x %s in %s",
+            "%s: training %s, %s parameters, for %d updates on %d x %s in %s",
             self.config.name or self.config.output_dir,
+            what_trains(self.config),
             f"{sum(parameter.numel() for parameter in self.prepared.parameters.values()):,}",
             self.timetable.total,
             self.processes.count,
@@ -85,12 +99,16 @@ class StageRun:
             str(self.prepared.model.dtype).removeprefix("torch."),
         )
         trainer = self.state.trainer
+        if self.checkpoint and self.processes.is_main:
+            copy_ratings(self.checkpoint.path.parents[1], self.folder.path)
         trainer.begin()
         self.looks.set_references()
         if isinstance(trainer, RewardedTrainer) and self.config.drift_budget:
             self.state.budget = DriftBudget(trainer)
         if self.checkpoint:
             self.state.restore(self.checkpoint)
+            if has_tighter_budget(self.config, self.checkpoint.config()):
+                self.state.progress = replace(self.state.progress, best_step=None, assessed=False)
             self.recorder.resumed_from(self.state.progress)
             log.info("resuming from %s", self.checkpoint.path)
         self.processes.wait()
@@ -109,7 +127,10 @@ class StageRun:
         checkpoints.set_aside_after(last_kept_step)
         if self.checkpoint:
             checkpoints.copy_in(self.checkpoint)
-            self.folder.copy_history(RunFolder(self.checkpoint.path.parents[1]), last_kept_step)
+            earlier = RunFolder(self.checkpoint.path.parents[1])
+            self.folder.copy_history(earlier, last_kept_step)
+            if has_tighter_budget(self.config, self.checkpoint.config()):
+                self.folder.forget_looks()
         else:
             checkpoints.save_start(self.prepared.start)
         self.folder.write_notes(self.looks.notes())

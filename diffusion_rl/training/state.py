@@ -134,7 +134,7 @@ class TrainingState:
         state = checkpoint.state(mapped=self.optimizer.parallel.is_sharded)
         if self.ema:
             self.ema.load(state.get("ema") or weights.result)
-        if self.budget:
+        if self.budget and state.get("budget"):  # a new run may add one
             self.budget.load_state_dict(state["budget"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.trainer.load_state_dict(state["trainer"])

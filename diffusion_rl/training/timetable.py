@@ -5,6 +5,7 @@ from typing import Literal
 
 from diffusion_rl.config.stage import Stage
 from diffusion_rl.functional.rates import lr_factor
+from diffusion_rl.models.weights.delta import trained_weights
 from diffusion_rl.trainers.base import Trainer
 
 Event = Literal["save", "preview", "validate", "evaluate", "watch", "snapshot"]
@@ -13,6 +14,7 @@ LOOKS: tuple[Event, ...] = ("preview", "validate", "evaluate", "watch")
 
 _ROUNDING = 1e-9
 _USUAL_INTERVAL = 100
+_MOST_KEPT_PREVIEWS, _LARGEST_KEPT_BYTES = 10, 2**30
 
 
 class Timetable:
@@ -40,6 +42,10 @@ class Timetable:
         if config.sample.previews:
             preview_every = updates(train.preview_every_steps, train.preview_every_epochs)
             self.intervals["preview"] = preview_every or math.ceil(self.total / 5)
+        previews = self.total / (self.intervals.get("preview") or math.inf)
+        trained_bytes = sum(weight.nbytes for weight in trained_weights(trainer.model).values())
+        is_affordable = previews <= _MOST_KEPT_PREVIEWS and trained_bytes <= _LARGEST_KEPT_BYTES
+        self.keeps_previewed_steps = train.keep_checkpoints is None and is_affordable
         if config.evaluate:
             self.intervals["evaluate"] = updates(config.evaluate.every_steps, config.evaluate.every_epochs)
 

@@ -23,7 +23,7 @@ log = redaction.logger(__name__)
 
 
 # The metrics that the progress line shows, in this order, with their labels.
-_LABELS = {"reward/mean": "reward", "loss": "loss", "kl": "kl"}
+_LABELS = {"reward/mean": "reward", "loss": "loss", "kl": "kl", "critic/scores": "scores", "critic/r2": "R2"}
 
 _FLUSH_SECONDS = 10
 

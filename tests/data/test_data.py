@@ -16,13 +16,14 @@ from diffusion_rl import InputError, limits
 from diffusion_rl.cli import main
 from diffusion_rl.config.data import FolderConfig, PairsConfig, PromptsConfig, Transform
 from diffusion_rl.data.examples import Example, ExampleLoader, Position
-from diffusion_rl.data.images import Buckets, decode_image
+from diffusion_rl.data.images import Buckets
 from diffusion_rl.data.listed.dataset import ListedData, indexed_once
 from diffusion_rl.data.listed.folder import scan_folder
 from diffusion_rl.data.listed.pairs import read_pairs
 from diffusion_rl.data.prompts import ACTIVITIES, SIMPLE_ANIMALS, load_prompts, with_article
 from diffusion_rl.functional.randomness import seeded
 from diffusion_rl.io.images import Size
+from diffusion_rl.io.pictures import decode_image
 from diffusion_rl.parallel.processes import Processes
 from tests.support.datasets import PNG, captions, stream, take, write_table
 from tests.support.helpers import (

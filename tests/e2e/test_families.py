@@ -34,7 +34,7 @@ from tests.support.helpers import (
 STOCK = ["pixel", "sd", "sdxl", "sd3"]
 FOUR_STEPS = {"steps": 4}
 PAIRS = [
-    *pairs(["ddpo", "reward_backprop", "nft", "dpo", "sft", "branch"], STOCK),
+    *pairs(["ddpo", "reward_backprop", "nft", "dpo", "sft", "branch", "critic"], STOCK),
     *(("textual_inversion", family) for family in ("sd", "sdxl")),
 ]
 

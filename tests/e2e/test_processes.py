@@ -35,6 +35,7 @@ def test_two_processes_equal_one(make, built):
         "nft": make("nft", "pixel", train=SGD, trainer={"old_decay_rate": 0.2}, scheduler={"prediction_type": "flow"}),
         "branch": make("branch", train=SGD, trainer={"group_size": 8, "drift_budget": 0.5}),
         "budget": make("ddpo", "pixel", train=SGD, trainer=policy | {"drift_budget": 4e-3}, watch={"seeds": 3}),
+        "critic": make("critic", train=SGD | {"lr": 0.01}),
         "dpo": make("dpo", train=SGD, data={"splits": {"train": 0.7, "val": 0.3}}),
     }
     logged = {
@@ -45,6 +46,7 @@ def test_two_processes_equal_one(make, built):
         "nft": ["reward/mean"],
         "branch": ["reward/mean", "anchor"],
         "budget": ["drift", "anchor_weight", "watch/reward", "watch/variety"],
+        "critic": ["critic/r2", "critic/error"],
         "dpo": ["validation/loss"],
         "draft": ["reward/mean", "anchor"],
         "refl": ["reward/mean", "anchor"],

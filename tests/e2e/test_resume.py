@@ -41,6 +41,7 @@ CASES = {
     "ddpo-guard": ("ddpo", "sd3", {"trainer": {"flow_step": "cps", "normalize_ratio": True}, "sample": {"eta": 0.8}}),
     "nft": ("nft", "pixel", {"trainer": {"old_decay_rate": 0.2, "timestep_fraction": 0.7}}),
     "budget": ("ddpo", "pixel", {"trainer": {"drift_budget": 0.02}, "watch": {"every_steps": 2, "seeds": 2}}),
+    "critic": ("critic", "sd", {"trainer": {"drift_budget": 0.5}}),
     "dpo": ("dpo", "pixel", {"data": {"preprocessing": CROP}}),
     "sft-folder": ("sft", "sd", {"data": {"workers": 2, "preprocessing": CROP}, "train": {"ema": True}}),
     "sft-bf16": ("sft", "new", {"trainer": {"timestep_sampling": "loss_aware"}, "train": {"precision": "bf16"}}),
@@ -74,7 +75,7 @@ def quick(make):
     return make("sft", "new", train={"max_steps": 4, "save_every_steps": 2})
 
 
-QUICK = {"ddpo", "draft", "budget", "sft-folder", "cascade", "branch"}
+QUICK = {"ddpo", "critic", "draft", "budget", "sft-folder", "cascade", "branch"}
 
 
 @pytest.mark.parametrize(

@@ -215,7 +215,7 @@ def test_every_reward_has_a_gain_with_its_standard_error_and_only_those_asked_fo
 
 
 def test_the_training_reward_is_imported_only_if_it_is_wanted(three_stages, evaluate):
-    gone = ["--run", three_stages, "--set", "trainer.rewards.0.type=gone:brightness"]
+    gone = ["--run", three_stages / "c", "--set", "trainer.rewards.0.type=gone:brightness"]
     assert evaluate(*gone, "--metrics", "kid")["drift"] == pytest.approx(column(three_stages / "c", "eval/drift")[-1])
     for asked in ([], ["--metrics", "kid,brightness"]):
         code, message = evaluate(*gone, *asked)

@@ -59,7 +59,7 @@ def test_our_sampler_gives_the_stock_image(make, built, family, size):
 
 
 @pytest.mark.parametrize(
-    ("family", "trainer"), pairs(LARGE_FLOWS, ["ddpo", "reward_backprop", "nft", "dpo", "sft", "branch"])
+    ("family", "trainer"), pairs(LARGE_FLOWS, ["ddpo", "reward_backprop", "nft", "dpo", "sft", "branch", "critic"])
 )
 def test_each_trainer_resumes_exactly_and_exports_our_image(make, built, family, trainer):
     guidance = {"guidance_scale": 2.5} | ({} if family == "flux" else {"negative_prompt": "a dog"})

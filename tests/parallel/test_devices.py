@@ -103,7 +103,7 @@ def test_a_step_leaves_no_tensor_on_the_cpu(make, monkeypatch, kind, family, opt
 
 @pytest.mark.parametrize(
     ("precision", "kind"),
-    pairs(["fp16", "bf16"], ["ddpo", "reward_backprop", "nft", "dpo", "sft", "textual_inversion", "branch"]),
+    pairs(["fp16", "bf16"], ["ddpo", "reward_backprop", "nft", "dpo", "sft", "textual_inversion", "branch", "critic"]),
 )
 def test_what_trains_stays_fp32(make, kind, precision):
     raw = make(kind, train={"precision": precision, "ema": True, "max_steps": 2}, sample={"previews": 1, "steps": 2})

@@ -248,6 +248,12 @@ TRAINERS = {
     "reward_backprop": {"rewards": [{"type": "tests.plugins:smooth_redness"}]},
     "nft": {"rewards": [{"type": "tests.plugins:brightness"}], "samples_per_epoch": 8, "group_size": 4},
     "branch": {"rewards": [{"type": "tests.plugins:brightness"}], "samples_per_epoch": 8},
+    "critic": {
+        "rewards": [{"type": "tests.plugins:brightness"}],
+        "first_scores": 8,
+        "samples_per_epoch": 8,
+        "updates_per_epoch": 2,
+    },
     "dpo": {"beta": 20},
     "sft": {},
     "textual_inversion": {"tokens": [{"placeholder": "<x>", "initializer": "dog"}], "templates": ["a {}"]},

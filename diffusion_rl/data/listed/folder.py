@@ -3,7 +3,6 @@
 import json
 import os
 import posixpath
-import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -23,12 +22,13 @@ from diffusion_rl.data.examples import (
     caption_lines,
     with_bytes,
 )
-from diffusion_rl.data.images import EXTENSIONS, Geometry, decode_image, is_hidden
+from diffusion_rl.data.images import Geometry
 from diffusion_rl.data.listed import layouts
 from diffusion_rl.data.tables import COLUMNAR, Cell, ColumnarFile, find_column, forget_cells, local_copy, training_files
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.io.files import atomic, cache_folder, hash_texts
+from diffusion_rl.io.pictures import EXTENSIONS, decode_image, images_among, list_files, without_labels
 from diffusion_rl.io.text import read_text
 
 log = redaction.logger(__name__)
@@ -38,29 +38,6 @@ _CAPTION_FILE_BYTES = 8 * limits.TEXT_CHARACTERS
 
 _MAX_THREADS = 16
 _PICTURES_A_JOB = 64
-
-
-def list_files(folder: Path) -> dict[str, Path]:
-    """Return every visible file under `folder` by its relative name, sorted alike on every file system."""
-    files = {}
-    visited = set()  # symbolic links can form a cycle
-    for parent, subfolders, names in os.walk(folder, followlinks=True):
-        visited.add(Path(parent).resolve())
-        visible = [name for name in subfolders if not is_hidden(name)]
-        subfolders[:] = sorted(name for name in visible if Path(parent, name).resolve() not in visited)
-        for name in names:
-            if not is_hidden(name):
-                path = Path(parent, name)
-                if path.suffix[1:].lower() in EXTENSIONS and path.exists() and not path.is_file():
-                    raise InputError(f"{path} is a pipe or a device, and not a file; move it away")
-                files[layouts.comparable(path.relative_to(folder).as_posix())] = path
-    return dict(sorted(files.items()))
-
-
-def images_among(files: dict[str, Path]) -> dict[str, Path]:
-    """The images, without the overview grids that `diffusion-rl sample` writes beside its own."""
-    grids = {name.replace("-000.png", "-grid.png") for name in files if re.search(r"(^|/)\d{4,}-000\.png$", name)}
-    return {name: path for name, path in files.items() if path.suffix[1:].lower() in EXTENSIONS and name not in grids}
 
 
 class Folder:
@@ -101,9 +78,7 @@ class _Listed:
 def check_layout(config: FolderConfig) -> None:
     """Refuse subfolders whose names say that they are meant to be read otherwise than they would be."""
     if config.layout == "auto":
-        layouts.check_folder_names(
-            config.path, layouts.without_labels(images_among(list_files(local_copy(config.path))))
-        )
+        layouts.check_folder_names(config.path, without_labels(images_among(list_files(local_copy(config.path)))))
 
 
 def scan_folder(config: FolderConfig, read_captions: bool) -> list[Example]:
@@ -201,7 +176,7 @@ def _no_caption() -> None:
 
 def _picture_files(folder: Folder, config: FolderConfig, read_captions: bool, broken: BrokenSamples) -> list[_Listed]:
     is_plain = config.layout == "plain"
-    names = list(folder.images) if is_plain else layouts.without_labels(folder.images)
+    names = list(folder.images) if is_plain else without_labels(folder.images)
     if not names:
         raise InputError(f"{config.path} holds masks, and no other images")
     masks = _masks(folder, config, len(folder.images) - len(names))

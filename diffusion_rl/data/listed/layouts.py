@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-import unicodedata
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from diffusion_rl import redaction
 from diffusion_rl.data.examples import Lines, caption_columns, caption_lines
 from diffusion_rl.data.tables import Row, heading, object_rows
 from diffusion_rl.errors import InputError
+from diffusion_rl.io.pictures import LABEL, comparable, without_labels
 
 log = redaction.logger(__name__)
 
@@ -18,16 +18,9 @@ log = redaction.logger(__name__)
 NAMES = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _FILE_COLUMN = "file_name"
 
-_LABEL = re.compile(r"(?P<stem>.+)-(?P<kind>mask|cond)label\.\w+", re.IGNORECASE)
 # Not a year, nor a number such as 01, which puts folders in order.
 _COUNTED_FOLDER = re.compile(r"(?P<repeats>[1-9]\d{0,2})_(?P<words>.*)")
 _OTHER_PURPOSES = {"test", "val", "valid", "validation", "reg", "regularization", "regularisation"}
-
-
-def comparable(name: str) -> str:
-    """Spell a relative path so that it compares alike on Windows, macOS and Linux."""
-    forward_slashes = name.strip().replace("\\", "/")
-    return posixpath.normpath(unicodedata.normalize("NFC", forward_slashes))
 
 
 def read_metadata(path: Path, column: str | None) -> dict[str, Lines]:
@@ -63,13 +56,8 @@ class Concept(NamedTuple):
     caption: str
 
 
-def without_labels(names: Collection[str]) -> list[str]:
-    """The pictures that are not OneTrainer's masks or conditioning images."""
-    return [name for name in names if not _LABEL.fullmatch(name)]
-
-
 def masks_by_picture(names: Collection[str]) -> dict[str, str]:
-    labels = filter(None, map(_LABEL.fullmatch, names))
+    labels = filter(None, map(LABEL.fullmatch, names))
     masks = {label["stem"].lower(): label.string for label in labels if label["kind"].lower() == "mask"}
     stems = {name: posixpath.splitext(name)[0].lower() for name in without_labels(names)}
     return {name: masks[stem] for name, stem in stems.items() if stem in masks}

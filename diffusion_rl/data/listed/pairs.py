@@ -10,11 +10,11 @@ from typing import Any
 from diffusion_rl import redaction
 from diffusion_rl.config.data import PairsConfig
 from diffusion_rl.data.examples import BrokenSamples, Example
-from diffusion_rl.data.listed import layouts
 from diffusion_rl.data.listed.folder import Folder
 from diffusion_rl.data.tables import COLUMNAR, Cell, ColumnarFile, forget_cells, local_copy, object_rows, training_files
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import hash_texts, sha256
+from diffusion_rl.io.pictures import comparable
 from diffusion_rl.io.text import clean_line
 
 log = redaction.logger(__name__)
@@ -62,7 +62,7 @@ def _folder_pairs(path: Path, needs_prompts: bool, broken: BrokenSamples) -> tup
     for row in rows:
         if not all(isinstance(row.cells.get(name), str) for name in required):
             raise InputError(f"{row.where}: needs the texts {', '.join(required)}, but has {', '.join(row.cells)}")
-        names = [folder.find(layouts.comparable(row.cells[side])) for side in ("chosen", "rejected")]
+        names = [folder.find(comparable(row.cells[side])) for side in ("chosen", "rejected")]
         files = [folder.files[name] for name in names if name]
         if len(files) < 2:
             broken.add(f"{row.where}: {row.cells['rejected' if names[0] else 'chosen']} does not exist", len(rows))

@@ -14,10 +14,10 @@ from webdataset.tariterators import group_by_keys
 
 from diffusion_rl import limits
 from diffusion_rl.data.examples import Captioner, Example, caption_columns, caption_lines
-from diffusion_rl.data.images import EXTENSIONS, is_hidden
 from diffusion_rl.data.shards.transfer import is_local, open_shard
 from diffusion_rl.data.tables import find_column
 from diffusion_rl.errors import InputError
+from diffusion_rl.io.pictures import EXTENSIONS, is_hidden
 from diffusion_rl.io.text import decode
 from diffusion_rl.redaction import redact_location
 

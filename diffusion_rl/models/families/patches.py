@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffusion_rl.functional.schedules import FlowSchedule, Schedule, even_grid
-from diffusion_rl.models.model import Denoiser
+from diffusion_rl.models.model import Transformer
 from diffusion_rl.models.schedulers import shift_at, usual_mu
 
 TIMESTEPS = 1000
@@ -16,7 +16,7 @@ JOINT_ATTENTION = ("to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj
 _USUAL_PATCHES = 64  # along a side of 1,024 pixels
 
 
-class PatchTransformer(Denoiser):
+class PatchTransformer(Transformer):
     patch = 2
 
     def __init__(self, network: Any) -> None:

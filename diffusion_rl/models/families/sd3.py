@@ -10,7 +10,7 @@ from diffusion_rl.config.sections import Sections
 from diffusion_rl.models.codecs import Vae
 from diffusion_rl.models.conditioners import Augmentation, TextConditioner
 from diffusion_rl.models.inputs import Condition, Inputs
-from diffusion_rl.models.model import Denoiser, DiffusionModel, Family
+from diffusion_rl.models.model import DiffusionModel, Family, Transformer
 from diffusion_rl.models.schedulers import latent_scheduler
 from diffusion_rl.models.source import Source
 from diffusion_rl.models.text import ClipEncoder, T5Encoder
@@ -18,7 +18,7 @@ from diffusion_rl.models.text import ClipEncoder, T5Encoder
 PIPELINE = "StableDiffusion3Pipeline"
 
 
-class SD3Transformer(Denoiser):
+class SD3Transformer(Transformer):
     def __call__(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
         return self.network(x, condition["text"], condition["pooled"], timestep=t).sample
 

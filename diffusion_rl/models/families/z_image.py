@@ -2,7 +2,7 @@
 
 import torch
 from diffusers import ZImageTransformer2DModel
-from torch import Tensor
+from torch import Tensor, nn
 
 from diffusion_rl.config.sections import Sections
 from diffusion_rl.models.codecs import Vae
@@ -31,6 +31,13 @@ class ZImageTransformer(PatchTransformer):
         videos = list(x[:, :, None])  # of one frame each
         outputs = self.network(videos, 1 - t / TIMESTEPS, texts, return_dict=False)[0]
         return -torch.stack(outputs)[:, :, 0]
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return list(self.network.layers)
+
+    def picture_tokens(self, tokens: Tensor, count: int) -> Tensor:
+        return tokens[:, :count]
 
 
 class ZImageEncoder(Qwen3Encoder):

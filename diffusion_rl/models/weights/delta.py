@@ -14,6 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from diffusion_rl import limits
 from diffusion_rl.errors import InputError
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.lora import LoraShape, add_lora, lora_shapes
@@ -172,6 +173,8 @@ def blend(base: Mapping[str, Tensor], start: Weights, trained: Weights, scale: f
 
     `base` holds the checkpoint's weights, which those that `start` lacks began with.
     """
+    if not abs(scale) <= limits.SCALE:
+        raise InputError(f"--scale {scale:g}: must be from -{limits.SCALE} to {limits.SCALE}")
     if scale == 1:
         return trained
     blended = {}

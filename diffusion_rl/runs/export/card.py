@@ -1,6 +1,7 @@
 """An export's README.md: a model card, with the YAML head that the Hugging Face Hub reads."""
 
 import shlex
+import shutil
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -288,3 +289,16 @@ def _arguments(config: RunConfig, model: DiffusionModel, prompt: str) -> list[st
     if config.model.changed("t5_tokens"):
         arguments.append(f"max_sequence_length={config.model.t5_tokens}")
     return arguments
+
+
+def open_card_with(export: Path, before_and_after: Path) -> None:
+    """Put a picture of a whole run with stages under the card's title."""
+    card = export / layout.CARD
+    if not card.exists():
+        return
+    text = card.read_text("utf-8")
+    shutil.copyfile(before_and_after, export / layout.CARD_COMPARISON)
+    caption = "The base model is above, and this one below, on the same seeds."
+    opening = f"![Before and after]({layout.CARD_COMPARISON})\n\n{caption}\n\n"
+    card.unlink()  # which may be a link to the last stage's own
+    card.write_text(text.replace("This is step ", f"{opening}This is step ", 1), encoding="utf-8")

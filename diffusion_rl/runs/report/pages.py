@@ -55,6 +55,7 @@ class Section:
     runs: dict[str, History]
     caveats: list[str]
     strips: list[Strip]
+    scored: list[Strip]
     charts: list[Chart]
     differences: dict[str, list[str]]
 
@@ -88,7 +89,7 @@ def _run_page(folder: RunFolder) -> str:
     stages = [History(stage) for stage in started_stages(folder)]
     name = folder.path.resolve().name
     if not folder.stages():
-        return _render(name, [_section("", {name: stages[0]})])
+        return _render(name, [_section("", {name: stages[0]})], folder)
     sections = [_section(f"Stage {stage.folder.path.name}", {stage.folder.path.name: stage}) for stage in stages]
     return _render(name, sections, folder)
 
@@ -103,11 +104,11 @@ def _comparison_page(folders: Sequence[RunFolder]) -> str:
     return _render("Comparison of " + ", ".join(runs), [_section("", runs)])
 
 
-def _render(name: str, sections: list[Section], staged: RunFolder | None = None) -> str:
+def _render(name: str, sections: list[Section], run: RunFolder | None = None) -> str:
     whole_run = []
-    if staged and (after := read_samples(staged.comparison)):
-        whole_run = [Strip("Before", "", read_samples(staged.comparison, "before")), Strip("After", "", after)]
-    evaluation = staged.read_notes().get("evaluated") if staged else None
+    if run and run.stages() and (after := read_samples(run.comparison)):
+        whole_run = [Strip("Before", "", read_samples(run.comparison, "before")), Strip("After", "", after)]
+    evaluation = run.read_notes().get("evaluated") if run else None
     template = _environment().get_template("report.html.jinja")
     return template.render(name=name, sections=sections, whole_run=whole_run, whole_evaluation=evaluation)
 
@@ -163,7 +164,9 @@ def _names(paths: list[Path]) -> list[str]:
 def _section(title: str, runs: dict[str, History]) -> Section:
     histories = list(runs.values())
     strips = _strips_over_time(histories[0]) if len(runs) == 1 else _strips_by_run(runs)
-    return Section(title, runs, _caveats(runs), strips, charts(histories), _differences(histories))
+    samples = read_samples(histories[0].folder.scored) if len(runs) == 1 else []
+    scored = [Strip("Best to worst", "", samples)] if samples else []
+    return Section(title, runs, _caveats(runs), strips, scored, charts(histories), _differences(histories))
 
 
 def _previews(run: History) -> dict[int, list[Sample]]:

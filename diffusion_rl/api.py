@@ -1,0 +1,146 @@
+"""The Python functions. Each does what the command of its name does."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from PIL.Image import Image
+
+from diffusion_rl import plugins
+from diffusion_rl.commands import export as exporting
+from diffusion_rl.commands import sample as sampling
+from diffusion_rl.commands import train as training
+from diffusion_rl.commands.evaluate import Evaluation
+from diffusion_rl.config.loading import load_config, separate_rewards
+from diffusion_rl.config.stage import Config
+from diffusion_rl.errors import InputError, RunError
+
+Step = int | Literal["best"]
+
+_IN_PYTHON = {
+    r"`diffusion-rl resume [^`]*`( or --resume)?": "resume=True",
+    r"--(resume|overwrite|public)\b": r"\1=True",
+    r"--allow-pipe": "allow_pipe=True",
+    r"--save-stats": "save_stats",
+    r"--set ([\w.]+=\w+)": r'overrides=["\1"]',
+    r"--set\b": "overrides",
+    r"--(prompt|image|reward)\b": r"\1s",
+    r"--(step|scale|output|push|encoder|real|fake|run|features|metrics|samples|seed)\b": r"\1",
+}
+
+
+@contextmanager
+def _naming_arguments() -> Iterator[None]:
+    """Messages name the command's flags. Here they get the arguments' names, except inside a quoted command."""
+    try:
+        yield
+    except (InputError, RunError) as error:
+        parts = re.split(r"(`?diffusion-rl (?!resume)[^`]*`?)", str(error))
+        for flag, argument in _IN_PYTHON.items():
+            parts[::2] = [re.sub(flag, argument, part) for part in parts[::2]]
+        error.args = ("".join(parts),)
+        raise
+
+
+def _listed(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
+def _path(location: str | Path) -> Path:
+    return Path(location).expanduser()
+
+
+def train(
+    config: Config | dict[str, Any] | str | Path,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    allow_pipe: bool = False,
+) -> Path:
+    """Run a config, a config file or a starter, and return its export folder.
+
+    In a dict, a reward may be a function or a callable object, alone or as the `type` of its entry.
+    `resume` continues the run in `output_dir` if there is one, `overwrite` replaces it, and `allow_pipe`
+    lets `pipe:` URLs run their commands. Bad input raises InputError, and a failed run RunError.
+    """
+    loaded = load_config(config) if isinstance(config, str | Path) else config
+    with _naming_arguments():
+        return training.train(loaded, resume=resume, overwrite=overwrite, allow_pipe=allow_pipe)
+
+
+def sample(
+    source: str | Path,
+    prompts: str | Sequence[str] | None = None,
+    *,
+    count: int | None = None,
+    seed: int = 0,
+    step: Step | Sequence[Step] | None = None,
+    scale: float | Sequence[float] | None = None,
+    images: str | Path | Sequence[str | Path] | None = None,
+    encoder: str | None = None,
+    overrides: Sequence[str] = (),
+) -> list[Image]:
+    """Draw from a run, a checkpoint, an export or a base model, by step, then by scale, then by prompt.
+
+    Each image's `info` has its prompt and seed.
+    """
+    files = list(map(_path, _listed(images)))
+    request = sampling.SampleRequest(
+        str(_path(source)), _listed(prompts), files, encoder, count, seed, _listed(step), _listed(scale), overrides
+    )
+    with _naming_arguments():
+        drawn, _ = sampling.sample(request, output=None)
+    return drawn
+
+
+def evaluate(
+    run: str | Path | None = None,
+    *,
+    real: str | Path | None = None,
+    fake: str | Path | None = None,
+    metrics: str | Sequence[str] | None = None,
+    rewards: Sequence[Any] = (),
+    features: str | None = None,
+    samples: int | None = None,
+    seed: int | None = None,
+    save_stats: str | Path | None = None,
+    overrides: Sequence[str] = (),
+    allow_pipe: bool = False,
+) -> dict[str, Any]:
+    """Score a run, an export or a set of pictures. `rewards` may be names, config entries or functions."""
+    raw, objects = separate_rewards({"evaluate": {"rewards": list(rewards)}})
+    with _naming_arguments(), plugins.holding(objects):
+        return Evaluation(
+            run=_path(run) if run else None,
+            real=os.path.expanduser(real) if real else None,
+            fake=os.path.expanduser(fake) if fake else None,
+            metrics=metrics.split(",") if isinstance(metrics, str) else metrics,
+            rewards=raw["evaluate"]["rewards"],
+            features=features,
+            samples=samples,
+            seed=seed,
+            save_stats=_path(save_stats) if save_stats else None,
+            overrides=overrides,
+            allow_pipe=allow_pipe,
+        ).scores()
+
+
+def export(
+    run: str | Path,
+    output: str | Path,
+    *,
+    step: Step | None = None,
+    scale: float = 1.0,
+    push: str | None = None,
+    public: bool = False,
+    overrides: Sequence[str] = (),
+) -> Path:
+    """Export a kept step of a run into the folder `output`, and return that."""
+    with _naming_arguments():
+        exporting.export(exporting.ExportRequest(_path(run), _path(output), step, scale, push, public, overrides))
+    return _path(output)

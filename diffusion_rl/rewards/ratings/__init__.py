@@ -1,0 +1,1 @@
+"""The `ratings` reward: what a person clicks on a local page."""

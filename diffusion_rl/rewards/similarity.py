@@ -1,0 +1,57 @@
+"""Likeness to example pictures, in a vision model's features."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+from torchvision.transforms.v2.functional import pil_to_tensor
+
+from diffusion_rl.config.rewards import SimilarityConfig
+from diffusion_rl.errors import InputError
+from diffusion_rl.io.files import atomic, cache_folder, hash_texts, sha256
+from diffusion_rl.io.hub import checksum
+from diffusion_rl.io.pictures import decode_image, images_among, list_files, without_labels
+from diffusion_rl.models.vision import load_vision
+from diffusion_rl.rewards.base import VisionReward
+
+
+class Similarity(VisionReward):
+    """mean cos(image, liked) - mean cos(image, disliked)."""
+
+    def __init__(self, config: SimilarityConfig) -> None:
+        liked = _picture_files("liked", config.liked)
+        disliked = _picture_files("disliked", config.disliked) if config.disliked else []
+        self.model = load_vision(config.model)
+        self.direction = self._mean_features(liked)
+        if disliked:
+            self.direction = self.direction - self._mean_features(disliked)
+
+    def _mean_features(self, files: list[Path]) -> Tensor:
+        """They are cached by the files' content and the model."""
+        model = [self.model.name, str(self.model.preprocess), checksum(self.model.network)]
+        path = cache_folder() / "similarity" / hash_texts([*model, *map(sha256, files)])
+        with suppress(OSError, SafetensorError):
+            return load(path.read_bytes())["mean"]
+        features = [self.model.features(pil_to_tensor(decode_image(file, str(file)))[None]) for file in files]
+        mean = F.normalize(torch.cat(features).float()).mean(0).cpu()
+        with suppress(OSError), atomic(path) as partial:  # without it, only time is lost
+            partial.write_bytes(save({"mean": mean}))
+        return mean
+
+    def with_gradient(self, images: Tensor, prompts: list[str]) -> Tensor:
+        features = F.normalize(self.model.forward(images).features)
+        return features @ self.direction.to(features)
+
+
+def _picture_files(key: str, folder: str) -> list[Path]:
+    if not Path(folder).is_dir():
+        raise InputError(f"{key}: {folder} is not a folder")
+    images = images_among(list_files(Path(folder)))
+    files = [images[name] for name in without_labels(images)]
+    if not files:
+        raise InputError(f"{key}: {folder} holds no pictures")
+    return files
