@@ -19,7 +19,6 @@ from diffusion_rl.config.stage import as_json, merge
 from diffusion_rl.models import loading
 from diffusion_rl.models.source import Source
 from diffusion_rl.models.text import clip_tokenizer
-from diffusion_rl.training import build
 
 SHAPES = json.loads(Path(__file__).with_name("shapes.json").read_text())
 STARTERS = [
@@ -87,7 +86,7 @@ def random_models():
     def open_source(config):
         return RandomSource(config.pretrained)
 
-    with patch.object(loading, "_open_source", open_source), patch.object(build, "base_fingerprints", lambda *_: {}):
+    with patch.object(loading, "open_source", open_source), patch.object(loading, "_fingerprints", lambda *_: {}):
         yield
 
 

@@ -92,10 +92,12 @@ class Unpacking(torch.autograd.Function):
         return gradient @ gradient.new_empty(context.shape), None
 
 
-def quantize(block, kind, dtype):
-    for layer in frozen_linear_layers(block).values():
+def quantize(block, kind_of, dtype):
+    for name, layer in frozen_linear_layers(block).items():
         shape = layer.weight.shape
-        layer.weight = torch.nn.Parameter(torch.empty(int(shape.numel() * BITS[kind] / 8), dtype=torch.uint8), False)
+        layer.weight = torch.nn.Parameter(
+            torch.empty(int(shape.numel() * BITS[kind_of(name)] / 8), dtype=torch.uint8), False
+        )
         layer.forward = lambda x, shape=shape: Unpacking.apply(x.to(dtype), shape)
 
 

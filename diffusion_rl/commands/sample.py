@@ -27,7 +27,7 @@ from diffusion_rl.functional.randomness import generators_for
 from diffusion_rl.io.images import grid, labelled, save_png, to_pil
 from diffusion_rl.io.text import clean_line
 from diffusion_rl.models.inputs import Inputs
-from diffusion_rl.models.loading import check_base, load_model
+from diffusion_rl.models.loading import check_base, fitted_to_model, load_model
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.sampler import check_settings, generate
 from diffusion_rl.models.source import INDEX
@@ -117,7 +117,7 @@ def _open(request: SampleRequest) -> tuple[Result, list[_Variant]]:
         if request.scales:
             raise InputError(f"--scale has no effect, because {path} is a base model")
         raw = {"model": {"pretrained": request.source}, "trainer": {"type": "sft"}, "data": {"type": "shapes"}}
-        config = validate(Config, raw, request.source)
+        config = fitted_to_model(validate(Config, raw, request.source))
         return Result(config, lambda _model: {}, {}), [_Variant({}, lambda _model: {})]
 
     result = open_result(path)

@@ -14,6 +14,7 @@ from diffusion_rl.config.parsing import apply_override, read_json
 from diffusion_rl.config.stage import Config, merge
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import atomic
+from diffusion_rl.models.few_steps import few_steps_of
 from diffusion_rl.models.loading import open_source
 from diffusion_rl.runs.folder import RunFolder
 
@@ -39,6 +40,7 @@ _SMALL = {
 _PIXELS = merge(_SMALL, {"unet": {"lora": {"targets": None}}, "sample": {"steps": 10}, "train": {"batch_size": 8}})
 _BY_PIPELINE = {
     "StableDiffusionPipeline": _STABLE_DIFFUSION,
+    "LatentConsistencyModelPipeline": _STABLE_DIFFUSION,
     "StableDiffusionXLPipeline": merge(_LARGE, {"sample": {"size": None}}),
     "StableDiffusion3Pipeline": _LARGE,
     "FluxPipeline": merge(_LARGE, {"model": {"quantize": "fp8"}}),
@@ -109,17 +111,24 @@ def _reward(request: SteerRequest) -> dict[str, Any]:
 
 def _family_settings(request: SteerRequest) -> dict[str, Any]:
     """Guidance is left out, so it is the family's own."""
-    source = open_source(ModelConfig(pretrained=request.model))
+    raw: dict[str, Any] = {"model": {"pretrained": request.model}}
+    for assignment in request.overrides:
+        if assignment.startswith("model."):
+            apply_override(raw, assignment)
+    model = validate(ModelConfig, raw["model"], "steer", "model")
+    source = open_source(model)
     pipeline = source.index().get("_class_name")
     if pipeline not in _BY_PIPELINE:
         return _PIXELS
     if not request.prompts:
         raise InputError(f'{request.model} draws from text, so give --prompt, such as --prompt "a bag"')
     is_small = Path(request.model).is_dir() and _denoiser_bytes(Path(request.model)) < _SMALL_DENOISER_BYTES
-    if not is_small:
-        return _BY_PIPELINE[pipeline]
-    has_own_size = pipeline.startswith("StableDiffusion")
-    return _SMALL if has_own_size else merge(_SMALL, {"sample": {"size": 64}})
+    settings = _BY_PIPELINE[pipeline]
+    if is_small:
+        settings = _SMALL if pipeline.startswith("StableDiffusion") else merge(_SMALL, {"sample": {"size": 64}})
+    if few_steps_of(model, source):
+        return merge(settings, {"sample": {"steps": None}, "trainer": {"sample": None}})
+    return settings
 
 
 def _denoiser_bytes(folder: Path) -> int:

@@ -89,7 +89,7 @@ def run_stages(
 ) -> None:
     """Build each stage that has work left, and give it to `run_stage`."""
     parallel.processes.wait()
-    work = remaining_work(config, resume, overwrite)
+    work = remaining_work(config, resume, overwrite, parallel.processes)
     parallel.processes.wait()  # all have read the folder before one writes in it
     _check_finished_stages(work, parallel)
     if len(work.stages) > 1:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -16,7 +16,7 @@ from diffusion_rl.commands.train import check_may_start, run_stages
 from diffusion_rl.config.data import FolderConfig
 from diffusion_rl.config.rewards import JpegConfig, RatingsConfig
 from diffusion_rl.config.sections import ConsoleConfig
-from diffusion_rl.config.stage import Config, RunConfig
+from diffusion_rl.config.stage import Config, Staged
 from diffusion_rl.config.trainers import RewardedSettings, SupervisedSettings
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.runs.checkpoints import shared_scratch
@@ -25,8 +25,6 @@ from diffusion_rl.trainers.sft import missing_numbers
 from diffusion_rl.training.environment import explained_failures, launched
 from diffusion_rl.training.stage import StageRun
 from diffusion_rl.training.timetable import Event
-
-Staged = TypeVar("Staged", bound=RunConfig)
 
 _LEAST_TIMED_UPDATES = 2
 _LOOKS: tuple[Event, ...] = ("preview", "evaluate", "watch")

@@ -105,6 +105,10 @@ def by_type(default: str | None = None) -> Discriminator:
     return Discriminator(member)
 
 
+class UsualSteps(int):
+    """A trainer's default for `sample.steps`, which gives way to a few-step model's own."""
+
+
 class _LocationText(str):
     """Marks a value, so that every location of a config can be found."""
 

@@ -8,6 +8,7 @@ from diffusion_rl.config.base import (
     REQUIRED,
     Location,
     Name,
+    Off,
     Positive,
     Section,
     Share,
@@ -55,6 +56,11 @@ class ModelConfig(Section):
         True, "Keep T5 or Qwen in CPU memory, and lend it the GPU only while it encodes new prompts.", resumable=True
     )
     tile_vae: bool = key(False, "Encode and decode large images in overlapping tiles, which changes them slightly.")
+    few_steps: Annotated[int, Field(gt=0, le=16)] | Off | None = key(
+        None,
+        "The steps that a distilled model, such as Lightning, was made for; `false` for an ordinary model. "
+        "Default: what the checkpoint says.",
+    )
     t5: bool = key(True, "Use Stable Diffusion 3's T5 encoder, if the checkpoint has it.")
     t5_tokens: Width = key(256, "Length of Stable Diffusion 3's T5 sequence: `max_sequence_length` in diffusers.")
 
@@ -88,7 +94,11 @@ class LoraConfig(Section):
         "Endings of the names of the layers to adapt, or `all` for every linear layer and convolution. FLUX, Z-Image "
         "and Qwen-Image default to attention and MLPs.",
     )
-    kohya_export: bool = key(False, "Also export in the layout that ComfyUI and AUTOMATIC1111 read.", resumable=True)
+    kohya_export: bool | None = key(
+        None,
+        "Also export in the layout that ComfyUI and AUTOMATIC1111 read. Default: yes, for Stable Diffusion 1.x to XL.",
+        resumable=True,
+    )
 
 
 class Blocks(Section):

@@ -49,7 +49,7 @@ class EvaluationSampler(SamplerChanges):
 class SampleConfig(Section):
     """How images are drawn. `trainer.sample` and `evaluate.sample` may change it for their own images."""
 
-    steps: Count = key(50, "Denoising steps.")
+    steps: Count = key(50, "Denoising steps. Default for `critic`: 20; for a few-step model, its own.")
     guidance_scale: NonNegative | None = key(
         None, "Guidance; 1 or less is none. Default: 5, or the stock pipeline's for the large flows; for `nft`, 1."
     )

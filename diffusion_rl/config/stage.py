@@ -4,11 +4,11 @@ from contextlib import suppress
 from functools import reduce
 from operator import getitem
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import StringConstraints, ValidationError, model_validator
 
-from diffusion_rl.config.base import REQUIRED, key
+from diffusion_rl.config.base import REQUIRED, UsualSteps, key
 from diffusion_rl.config.data import WebDatasetConfig
 from diffusion_rl.config.model import CascadeArchitecture
 from diffusion_rl.config.rewards import RatingsConfig
@@ -230,6 +230,8 @@ def _dump(config: RunConfig, names: set[str]) -> dict[str, Any]:
     raw = config.model_dump(mode="json", include=names)
     if not config.trainer_settings.rolls_out and "eta" not in config.sample.model_fields_set:
         del raw["sample"]["eta"]  # written out, it would apply to previews and evaluation too
+    if "steps" not in config.sample.model_fields_set or isinstance(config.sample.steps, UsualSteps):
+        del raw["sample"]["steps"]  # written out, it would replace a few-step model's own
     if config.unet.lora:
         for name in {"rank", "targets"} - config.unet.lora.model_fields_set:
             del raw["unet"]["lora"][name]  # written out, a loaded LoRA would have to match it
@@ -321,3 +323,6 @@ def _check_stage(stage: Stage, written: Any, stages: list[Stage]) -> None:
 def _base_model(stage: Stage) -> tuple[object, ...]:
     files = stage.model.model_dump(include={"pretrained", "config", "revision", "variant", "vae", "loras"})
     return files, stage.unet.architecture, stage.scheduler
+
+
+Staged = TypeVar("Staged", bound=RunConfig)

@@ -20,6 +20,7 @@ from diffusion_rl.config.base import (
     Reference,
     Section,
     Share,
+    UsualSteps,
     Width,
     by_type,
     key,
@@ -79,6 +80,10 @@ class TrainerSettings(Section):
         """The keys of other sections that it cannot use, each with the reason."""
         return {}
 
+    def harm_to_few_steps(self) -> str | None:
+        """Why it may not train a model that was distilled to a few steps, and what to do instead."""
+        return None
+
     def training_sampler(self) -> SamplerChanges | None:
         """How the images that it draws to train on differ from the `sample` section, or None if it draws none."""
         return SamplerChanges()
@@ -87,8 +92,8 @@ class TrainerSettings(Section):
         """Whether the run may have a score by which one checkpoint is the best."""
         return True
 
-    def avoids_bf16(self, stage: Sections) -> bool:
-        """Whether bf16 rounding would exceed the loss's clip range."""
+    def avoids_bf16(self, stage: Sections, has_fp16: bool) -> bool:
+        """Whether bf16 rounding would swamp the loss. Unless the model `has_fp16`, avoiding it takes fp32."""
         return False
 
     def epoch(self, stage: Sections) -> Epoch:
@@ -293,7 +298,7 @@ class DDPOConfig(PolicySettings):
         """Whether each rollout gives one update, so that the weights that are trained are those that drew it."""
         return self.samples_per_epoch == stage.train.batch_size and self.inner_epochs == 1
 
-    def avoids_bf16(self, stage: Sections) -> bool:
+    def avoids_bf16(self, stage: Sections, has_fp16: bool) -> bool:
         return not self.is_on_policy(stage)
 
     def check(self, stage: Sections) -> None:
@@ -379,6 +384,9 @@ class NFTConfig(PolicySettings):
     def defaults(self) -> dict[str, dict[str, Any]]:
         return super().defaults() | {"sample": {"eta": 0.0, "guidance_scale": 1.0}}
 
+    def harm_to_few_steps(self) -> str:
+        return "nft would blur it, because it trains on freshly noised pictures; use branch or critic"
+
 
 class RandomStepConfig(Section):
     """The sampler steps at which an image may stop, counted from 0 at the noisiest."""
@@ -436,6 +444,9 @@ class RewardBackpropConfig(RewardedSettings):
     def defaults(self) -> dict[str, dict[str, Any]]:
         return {"sample": {"eta": 0.0}}
 
+    def harm_to_few_steps(self) -> str | None:
+        return "trainer.repeats would train it on freshly noised pictures; leave that out" if self.repeats else None
+
     def usual_lr(self, lora: LoraConfig | None) -> float:
         if lora is None:
             return 5e-5
@@ -485,7 +496,7 @@ class CriticConfig(RewardedSettings):
             "optimizer": OptimizerConfig(betas=[0.8, 0.99]),
             "ema": EmaConfig(decay=0.65, warmup=False),
         }
-        return {"train": train, "sample": {"eta": 0.0, "steps": 20}}
+        return {"train": train, "sample": {"eta": 0.0, "steps": UsualSteps(20)}}
 
     def usual_lr(self, lora: LoraConfig | None) -> float:
         if lora is None:
@@ -538,6 +549,9 @@ class SupervisedSettings(ImageTrainerSettings):
     offset_noise: NonNegative = key(0.0, "Noise shared by all pixels of a channel; 0.1 is usual.")
     timestep_sampling: Literal["auto", "uniform", "logit_normal", "loss_aware"] = key(
         "auto", "How timesteps are drawn. `auto`: uniform; logit-normal for flows."
+    )
+    timestep_shift: Positive | None = key(
+        None, "For a flow: train at the noise levels of this shift. Default: the checkpoint's, which sampling keeps."
     )
     prior: PriorConfig | None = key(None, "Prior preservation.")
 
@@ -633,6 +647,10 @@ class DPOConfig(ImageTrainerSettings):
 
     type: Literal["dpo"] = key(REQUIRED, "Direct preference optimisation on `pairs` data.")
     beta: Positive = key(5000.0, "A larger one keeps the model nearer to its start. Flows usually take 100.")
+    caption_dropout: Share = key(0.0, "How often a pair's prompt is left empty, which trains guidance too.")
+
+    def avoids_bf16(self, stage: Sections, has_fp16: bool) -> bool:
+        return has_fp16  # beta multiplies the rounding too; a flow's beta is small
 
     def check(self, stage: Sections) -> None:
         if stage.data is None or stage.data.kind != "pairs":

@@ -118,6 +118,6 @@ def input_shift(gradient: Tensor, alpha: Tensor, sigma: Tensor, longest: float) 
     The denoiser of p(x0) exp(g . x0) at x_t is the denoiser of p at x_t + sigma delta. So the starting model itself
     gives the target, which is always something that it would draw.
     """
-    delta = sigma / alpha * gradient
+    delta = sigma / alpha.clamp(min=1e-3) * gradient  # alpha is 0 at a flow's first step
     rms = delta.square().mean((1, 2, 3), keepdim=True).sqrt()
     return delta * (longest / rms.clamp(min=longest))

@@ -132,9 +132,10 @@ def uniform_probabilities(count: int) -> Tensor:
     return torch.full((count,), 1 / count, dtype=torch.float64)
 
 
-def logit_normal_probabilities(count: int) -> Tensor:
-    """[T]: the mass of sigmoid(N(0, 1)) in each of T equal bins (Esser et al. 2024)."""
-    return torch.special.ndtr(torch.linspace(0, 1, count + 1, dtype=torch.float64).logit()).diff()
+def logit_normal_probabilities(count: int, mean: float = 0.0) -> Tensor:
+    """[T]: the mass of sigmoid(N(mean, 1)) in each of T equal bins (Esser et al. 2024)."""
+    edges = torch.linspace(0, 1, count + 1, dtype=torch.float64)
+    return torch.special.ndtr(edges.logit() - mean).diff()
 
 
 def loss_aware_probabilities(history: Tensor) -> Tensor:

@@ -75,6 +75,8 @@ class Schedule(ABC):
     prediction_type: str
     learned_variance: bool = False
     clip: float | None = None
+    initial_std: float = 1.0
+    """Of the noise that sampling starts from."""
     usual_min_snr_gamma: ClassVar[float | None]
     usual_timestep_sampling: ClassVar[str]
 
@@ -167,6 +169,11 @@ class DiscreteSchedule(Schedule):
     clip: float | None = None
     learned_variance: bool = False
     dtype: torch.dtype = torch.float32
+    initial_std: float = 1.0
+    own_eta: float | None = None
+    """A few-step model's sampler may add noise whatever the settings say."""
+    distilled_levels: int = 50
+    """With the `consistency` spacing: how many evenly spaced timesteps the model was distilled at."""
 
     def __post_init__(self) -> None:
         table = torch.cat([self.alpha_bar, self.alpha_bar.new_ones(1)])
@@ -188,6 +195,9 @@ class DiscreteSchedule(Schedule):
             case "leading":
                 stride = total // steps
                 t = index.flip(0) * stride + min(self.steps_offset, total - 1 - (steps - 1) * stride)
+            case "consistency":
+                levels = self.distilled_levels
+                t = (levels - (index * (levels / steps)).floor()) * (total // levels) - 1
             case "trailing":
                 t = (total - index * (total / steps)).round() - 1
             case _:
@@ -209,6 +219,7 @@ class DiscreteSchedule(Schedule):
 
     def transition(self, output: Tensor, x: Tensor, t: Tensor, t_next: Tensor, eta: float) -> Gaussian:
         """The DDIM step (Song et al. 2021, eq. 12 and 16), with a learned variance where the network has one."""
+        eta = eta if self.own_eta is None else self.own_eta
         x0, _ = self.split(output[:, : x.shape[1]], x, t)
         if self.clip is not None:
             x0 = x0.clamp(-self.clip, self.clip)
@@ -217,6 +228,24 @@ class DiscreteSchedule(Schedule):
         if self.learned_variance:
             std = interpolate_std(output[:, x.shape[1] :], beta, variance) * (variance > 0)
         return Gaussian(self.posterior_mean(x0, x, t, t_next, eta), eta * std)
+
+
+@dataclass
+class ConsistencySchedule(DiscreteSchedule):
+    """A latent consistency model's sampler (Luo et al. 2023), which noises each estimate afresh."""
+
+    timestep_scaling: float = 10.0
+
+    def transition(self, output: Tensor, x: Tensor, t: Tensor, t_next: Tensor, eta: float) -> Gaussian:
+        """N(alpha' (c_skip x + c_out x0), sigma'^2), for the scaled timestep s and the data's deviation d = 0.5.
+
+        c_skip = d^2 / (s^2 + d^2), and c_out = s / sqrt(s^2 + d^2).
+        """
+        x0, _ = self.clipped(*self.split(output, x, t), x, t)
+        s = self.timestep_scaling * t.view(-1, 1, 1, 1)
+        denoised = 0.25 / (s**2 + 0.25) * x + s / (s**2 + 0.25).sqrt() * x0
+        alpha_next, sigma_next = self.coefficients(t_next)
+        return Gaussian(alpha_next * denoised, sigma_next)
 
 
 def interpolate_std(output: Tensor, upper: Tensor, lower: Tensor) -> Tensor:

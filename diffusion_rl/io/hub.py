@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub import HfApi, hf_hub_download
+from huggingface_hub import HfApi, constants, hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
@@ -98,6 +98,7 @@ class Repository:
         Weights whose names start with one of `unused` may be missing.
         """
         options.setdefault("dtype", torch.float32)
+        options["local_files_only"] = constants.HF_HUB_OFFLINE  # or diffusers asks the hub for a list of shards
         what = f"{self.name} {subfolder}".strip()
         with loading(what):
             network, report = kind.from_pretrained(
@@ -110,7 +111,12 @@ class Repository:
     def tokenizer(self, kind: Any, subfolder: str = "") -> Any:
         what = f"the tokenizer of {self.name} {subfolder}".strip()
         with loading(what):
-            tokenizer = kind.from_pretrained(self.name, subfolder=subfolder, revision=self.revision)
+            # Offline, AutoTokenizer takes a file that the repository never had for one that it cannot reach.
+            saved = self.local_path(Path(subfolder, "tokenizer_config.json").as_posix())
+            if saved and constants.HF_HUB_OFFLINE:
+                tokenizer = kind.from_pretrained(saved.parent)
+            else:
+                tokenizer = kind.from_pretrained(self.name, subfolder=subfolder, revision=self.revision)
         if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # what transformers makes of missing files
             raise InputError(f"{what} has no vocabulary")
         return tokenizer

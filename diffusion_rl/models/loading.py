@@ -8,12 +8,14 @@ from pathlib import Path
 from diffusion_rl.config.base import ELSEWHERE, is_safetensors, locations
 from diffusion_rl.config.model import CascadeArchitecture, ModelConfig
 from diffusion_rl.config.sections import Sections
+from diffusion_rl.config.stage import Staged
 from diffusion_rl.errors import ChangedError, InputError
 from diffusion_rl.functional.randomness import seeded
 from diffusion_rl.io.files import hash_texts, sha256
 from diffusion_rl.io.hub import checksum
 from diffusion_rl.io.images import Size
 from diffusion_rl.models.families import cascade, flux, klein, pixel, qwen_image, sd, sd3, sdxl, z_image
+from diffusion_rl.models.few_steps import as_few_step, few_steps_of, with_own_steps
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.source import INDEX, SingleFile, Source, check_checkpoint, guess_configs
 from diffusion_rl.models.weights.delta import merge_into
@@ -22,6 +24,7 @@ from diffusion_rl.models.weights.files import lora_files, read_lora
 # By the `_class_name` in model_index.json. The last three have no stock pipeline, and name our own exports.
 _FAMILIES: dict[str, Callable[[Source, Sections], DiffusionModel]] = {
     "StableDiffusionPipeline": sd.load,
+    "LatentConsistencyModelPipeline": sd.load,
     "StableDiffusionXLPipeline": sdxl.load,
     "StableDiffusion3Pipeline": sd3.load,
     "FluxPipeline": flux.load,
@@ -45,6 +48,8 @@ def load_model(config: Sections) -> DiffusionModel:
     _check_keys_apply(config, model)
     if not config.unet.architecture:
         model.fingerprints = _fingerprints(config.model, model)
+    if model.source and (steps := few_steps_of(config.model, model.source)):
+        model = as_few_step(model, steps)
     if config.model.tile_vae:
         model.networks["vae"].enable_tiling()
     for lora in config.model.loras:
@@ -55,6 +60,14 @@ def load_model(config: Sections) -> DiffusionModel:
     if config.sample.size:
         return _resized(model, config.sample.size)
     return model
+
+
+def fitted_to_model(stage: Staged) -> Staged:
+    """The stage with the defaults that depend on its checkpoint. No weights are read."""
+    if stage.unet.architecture:
+        stage.model.refuse("few_steps", because="the model is new")
+        return stage
+    return with_own_steps(stage, few_steps_of(stage.model, open_source(stage.model)))
 
 
 def _fingerprints(config: ModelConfig, model: DiffusionModel) -> dict[str, str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
+from diffusers.models.embeddings import get_timestep_embedding
 from torch import Tensor, nn
 
 from diffusion_rl.config.model import USUAL_LORA_TARGETS
@@ -53,6 +54,10 @@ class Denoiser(ABC):
         """What its stock pipeline makes of a prediction with classifier-free guidance."""
         return guided
 
+    def quantized_as(self, kind: str, block: int, layer: str) -> str | None:
+        """How this layer of `blocks` is stored when the config asks for `kind`. None leaves it as it is."""
+        return kind
+
     @property
     def blocks(self) -> list[nn.Module]:
         """The repeated parts of the network, which hold most of its weights."""
@@ -77,7 +82,13 @@ class TextUNet(Denoiser):
     """A UNet that cross-attends to the text."""
 
     def __call__(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
-        return self.network(x, t, condition["text"]).sample
+        return self.network(x, t, condition["text"], timestep_cond=self.embedded_guidance(condition)).sample
+
+    def embedded_guidance(self, condition: Condition) -> Tensor | None:
+        """Sines and cosines of the scale less 1, as latent consistency models read it."""
+        if "guidance" not in condition:
+            return None
+        return get_timestep_embedding(condition["guidance"] - 1, self.network.config.time_cond_proj_dim, scale=1000)
 
 
 class Transformer(Denoiser):
@@ -137,6 +148,8 @@ class Family:
     """How kohya's layout names each network."""
     guidance: Guidance = field(default_factory=Guidance)
     lora_targets: Sequence[str] = USUAL_LORA_TARGETS
+    unadapted: Sequence[str] = ()
+    """The starts of the names of layers that `"targets": "all"` leaves out, because ComfyUI would drop them."""
     needs_bf16: bool = False
     """Whether its activations overflow in fp16."""
     exports_scaled_lora: bool = False
@@ -164,6 +177,8 @@ class DiffusionModel:
     previous: "DiffusionModel | None" = None
     """In a cascade, the model whose images this one enlarges."""
     source: Source | None = None
+    few_steps: int | None = None
+    """The steps that it was distilled to, if it was."""
     fingerprints: dict[str, str] = field(default_factory=dict)
     """Hashes of what it was loaded from, by their names in a sentence."""
 

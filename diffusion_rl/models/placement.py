@@ -1,5 +1,7 @@
 """Putting a model where it runs, in its precision, with its frozen layers in 8 or 4 bits if asked."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,15 +46,15 @@ def _place_denoiser(denoiser: Denoiser, config: Sections, parallel: Parallel, dt
         raise InputError("model.quantize stores frozen weights, and here all of them train; add unet.lora")
     if config.train.compile:  # blocks of one class share a limit on their compiled forms, past which they run plainly
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
-    for block in blocks:
+    for number, block in enumerate(blocks):
         store_frozen_layers(block, dtype)
         if config.model.quantize:
-            quantize(block, config.model.quantize, dtype)
+            quantize(block, partial(denoiser.quantized_as, config.model.quantize, number), dtype)
         if config.train.compile:
             block.compile()
-        parallel.place_block(block)
+        parallel.place_block(block, dtype)
     store_frozen_layers(denoiser.network, dtype)
-    parallel.place_block(denoiser.network)
+    parallel.place_block(denoiser.network, torch.float32)
 
 
 class EightBitLinear(nn.Linear):
@@ -85,11 +87,13 @@ def frozen_linear_layers(block: nn.Module) -> dict[str, nn.Linear]:
     return {name: layer for name, layer in layers.items() if not layer.weight.requires_grad and ".lora_" not in name}
 
 
-def quantize(block: nn.Module, kind: str, dtype: torch.dtype) -> None:
+def quantize(block: nn.Module, kind_of: Callable[[str], str | None], dtype: torch.dtype) -> None:
     for name, layer in frozen_linear_layers(block).items():
-        block.set_submodule(
-            name, _four_bit_layer(layer, dtype) if kind == "nf4" else EightBitLinear(layer, kind, dtype)
-        )
+        kind = kind_of(name)
+        if kind == "nf4":
+            block.set_submodule(name, _four_bit_layer(layer, dtype))
+        elif kind:
+            block.set_submodule(name, EightBitLinear(layer, kind, dtype))
 
 
 def _four_bit_layer(layer: nn.Linear, dtype: torch.dtype) -> nn.Module:

@@ -11,7 +11,7 @@ from diffusion_rl.config.sections import SampleConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import normal, normal_like
-from diffusion_rl.functional.schedules import Gaussian, Schedule
+from diffusion_rl.functional.schedules import DiscreteSchedule, Gaussian, Schedule
 from diffusion_rl.models.inputs import Condition, Inputs, concatenate, select
 from diffusion_rl.models.model import DiffusionModel
 
@@ -141,6 +141,8 @@ def conditioned(model: DiffusionModel, settings: SampleConfig, inputs: Inputs, c
 def check_settings(model: DiffusionModel, settings: SampleConfig, steps_section: str = "sample") -> None:
     """Refuse settings that this model cannot use."""
     timesteps = len(model.schedule.training_timesteps())
+    if isinstance(model.schedule, DiscreteSchedule) and model.schedule.spacing == "consistency":
+        timesteps = model.schedule.distilled_levels
     if settings.steps > timesteps:
         raise InputError(f"{steps_section}.steps = {settings.steps}: the schedule has only {timesteps} timesteps")
     if (settings.guidance_scale or 0) > 1 and not model.supports_guidance:
@@ -156,7 +158,7 @@ def check_settings(model: DiffusionModel, settings: SampleConfig, steps_section:
 
 
 def initial_noise(model: DiffusionModel, inputs: Inputs, generators: Sequence[Generator]) -> Tensor:
-    return normal(generators, model.latent_shape_for(inputs.size)).to(model.device)
+    return model.schedule.initial_std * normal(generators, model.latent_shape_for(inputs.size)).to(model.device)
 
 
 @torch.no_grad()

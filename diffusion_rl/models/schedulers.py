@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from dataclasses import fields, replace
 from typing import Any
 
 import diffusers
@@ -9,7 +10,14 @@ import torch
 
 from diffusion_rl.config.model import SchedulerConfig
 from diffusion_rl.errors import InputError
-from diffusion_rl.functional.schedules import DiscreteSchedule, FlowSchedule, Schedule, make_betas, zero_terminal_snr
+from diffusion_rl.functional.schedules import (
+    ConsistencySchedule,
+    DiscreteSchedule,
+    FlowSchedule,
+    Schedule,
+    make_betas,
+    zero_terminal_snr,
+)
 
 NEW_MODEL = {"_class_name": "DDIMScheduler", "beta_schedule": "squaredcos_cap_v2", "clip_sample": True}
 
@@ -36,6 +44,10 @@ _DIFFUSIONS = (
     "TCDScheduler",
     "UniPCMultistepScheduler",
 )
+CONSISTENCY = ("LCMScheduler", "TCDScheduler")
+EULER = ("EulerDiscreteScheduler", "EulerAncestralDiscreteScheduler")
+_OWN_ETAS = {"EulerAncestralDiscreteScheduler": 1.0}
+_IS_FEW_STEP = "_is_few_step"
 _UNSUPPORTED = (
     "thresholding",
     "use_dynamic_shifting",
@@ -154,7 +166,7 @@ def build_schedule(config: dict[str, Any]) -> Schedule:
         if prediction_type == "epsilon":
             raise InputError("scheduler.zero_terminal_snr needs scheduler.prediction_type v_prediction or sample")
         alpha_bar = zero_terminal_snr(alpha_bar)
-    return DiscreteSchedule(
+    schedule = DiscreteSchedule(
         alpha_bar,
         prediction_type,
         spacing=config.get("timestep_spacing", "leading"),
@@ -163,6 +175,31 @@ def build_schedule(config: dict[str, Any]) -> Schedule:
         clip=config.get("clip_sample_range", 1.0) if config.get("clip_sample", True) else None,
         learned_variance=config.get("variance_type") == "learned_range",
     )
+    return _with_own_sampler(schedule, config) if config.get(_IS_FEW_STEP) else schedule
+
+
+def few_step_scheduler(config: dict[str, Any]) -> dict[str, Any]:
+    """The config of a distilled model. One whose checkpoint has an ordinary sampler takes trailing Euler steps."""
+    if is_flow(config):
+        return config
+    if config["_class_name"] in CONSISTENCY:
+        return config | {_IS_FEW_STEP: True}
+    name = config["_class_name"] if config["_class_name"] in EULER else EULER[0]
+    return config | {"_class_name": name, "timestep_spacing": "trailing", _IS_FEW_STEP: True}
+
+
+def _with_own_sampler(schedule: DiscreteSchedule, config: dict[str, Any]) -> DiscreteSchedule:
+    """Euler's method is DDIM with eta 0, and its ancestral form DDIM with eta 1. So is TCD, on LCM's timesteps."""
+    name = config["_class_name"]
+    if name in EULER:
+        initial_std = float((1 - schedule.alpha_bar[-1]).sqrt())
+        return replace(schedule, ends_clean=True, clip=None, initial_std=initial_std, own_eta=_OWN_ETAS.get(name))
+    levels = config.get("original_inference_steps", 50)
+    schedule = replace(schedule, spacing="consistency", distilled_levels=levels, ends_clean=name == CONSISTENCY[0])
+    if name != CONSISTENCY[0]:
+        return schedule
+    settings = {part.name: getattr(schedule, part.name) for part in fields(schedule)}
+    return ConsistencySchedule(**settings, timestep_scaling=config.get("timestep_scaling", 10.0))
 
 
 def stock_scheduler(config: dict[str, Any]) -> Any:

@@ -23,6 +23,7 @@ _HALF_PRECISION = ("fp16", "bf16")
 _VAE_KEYS = ("first_stage_model.", "vae.")
 _CLIP_KEYS = ("cond_stage_model.", "conditioner.embedders.", "text_encoders.clip_")
 _T5_KEYS = ("text_encoders.t5xxl.",)
+_T5 = "text_encoders.t5xxl.transformer."
 
 
 @dataclass(frozen=True)
@@ -172,14 +173,25 @@ class SingleFile(Source):
 
     def _converted(self, kind: Any, subfolder: str, dtype: Any = torch.float32, **options: Any) -> Any:
         what = f"the {subfolder} of {self.file}"
-        options |= {"config": self.name, "subfolder": subfolder, "torch_dtype": None if dtype == "auto" else dtype}
+        if subfolder == "vae" and kind.__name__ != "AutoencoderKL":
+            raise InputError(f"{what}: diffusers cannot read a {kind.__name__} from a single file; give its folder")
+        tensors = _tensors(self.file)
+        if dtype == "auto":
+            dtype = _common_dtype(
+                {own for key, own in matrix_dtypes(Path(self.file)).items() if key.startswith(_T5_KEYS)}
+            )
+        if kind.__name__.startswith("QwenImage"):  # whose converter does not know ComfyUI's prefix
+            tensors = {key.removeprefix("model.diffusion_model."): tensor for key, tensor in tensors.items()}
+        if f"{_T5}shared.weight" in tensors:  # ComfyUI saves only one of these tied weights
+            tensors.setdefault(f"{_T5}encoder.embed_tokens.weight", tensors[f"{_T5}shared.weight"])
+        options |= {"config": self.name, "subfolder": subfolder, "torch_dtype": dtype}
         with loading(what, f"Its configs are those of {self.name}; model.config can name others"):
             if hasattr(kind, "from_single_file"):
-                network = kind.from_single_file(_tensors(self.file), **options)
+                network = kind.from_single_file(tensors, **options)
             elif kind.__name__.startswith("CLIP"):
-                network = converters.create_diffusers_clip_model_from_ldm(kind, _tensors(self.file), **options)
+                network = converters.create_diffusers_clip_model_from_ldm(kind, tensors, **options)
             else:
-                network = converters.create_diffusers_t5_model_from_checkpoint(kind, _tensors(self.file), **options)
+                network = converters.create_diffusers_t5_model_from_checkpoint(kind, tensors, **options)
         if missing := [name for name, weight in network.named_parameters() if weight.is_meta]:
             raise InputError(f"{what} lacks {len(missing)} weights of a {kind.__name__}, such as {missing[0]}")
         return network.eval().requires_grad_(False)
@@ -198,8 +210,24 @@ def guess_configs(file: str) -> str:
     """The hub repository whose configs diffusers would use for this file."""
     with loading(file):
         repository = converters.fetch_diffusers_config(_tensors(file))["pretrained_model_name_or_path"]
+    if doubt := _doubt_about(repository, _header(file)[0]):
+        raise InputError(f"{file}: {doubt}. Set model.config to the hub id or the folder of the model that it is like")
     log.info("%s is taken for a model like %s; model.config can name another, or a local folder", file, repository)
     return repository
+
+
+def _doubt_about(guess: str, keys: list[str]) -> str | None:
+    """Why diffusers' guess cannot be trusted. Stable Diffusion 1.5 is its answer to any file that it does not know."""
+    if "z-image" in guess.lower():
+        return "Z-Image and Z-Image Turbo have the same keys, and other schedules"
+    if "flux.2" in guess.lower():
+        return "the FLUX.2 models, and their distilled forms, cannot be told apart by their keys"
+    if "stable-diffusion-2" in guess:
+        return "Stable Diffusion 2's files do not say whether they predict noise or v"
+    is_an_early_unet = any("input_blocks." in key for key in keys) and not any("label_emb." in key for key in keys)
+    if "v1-5" in guess and not is_an_early_unet:
+        return "its family cannot be told from its keys"
+    return None
 
 
 def _header(file: str) -> tuple[list[str], dict[str, str]]:

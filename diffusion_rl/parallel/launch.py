@@ -9,6 +9,8 @@ import os
 import re
 import shutil
 from datetime import timedelta
+from functools import cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -35,7 +37,14 @@ def connect() -> Parallel:
             f"WORLD_SIZE is {launched}, but the processes did not connect; use torchrun or accelerate launch"
         )
     device = torch.empty(0, device=state.device).device  # spelled as tensors spell it, so that it compares equal
-    return Replicated(device, Processes(state.process_index, state.num_processes, device))
+    return Replicated(device, Processes(state.process_index, state.num_processes, _cpu_group(state.num_processes)))
+
+
+@cache
+def _cpu_group(processes: int) -> Any:
+    if processes == 1 or dist.get_backend() == "gloo":
+        return None
+    return dist.new_group(backend="gloo", timeout=_TIMEOUT)
 
 
 def with_sharding(parallel: Parallel, sharding: str | None) -> Parallel:

@@ -10,15 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from diffusion_rl.errors import RunError
+from diffusion_rl.errors import InputError, RunError
 from diffusion_rl.parallel.signals import uninterrupted
 from diffusion_rl.trees import KeyPath, map_leaves
 
 Item = TypeVar("Item")
 
-_CPU = torch.device("cpu")
-
 _LENGTH_BYTES = 8
+_SHORT_MESSAGE_BYTES = 2**16
 
 
 class PeerError(RunError):
@@ -31,8 +30,8 @@ class Processes:
 
     rank: int = 0
     count: int = 1
-    device: torch.device = _CPU
-    """Where the tensors that they exchange must be."""
+    group: Any = None
+    """A gloo group, so that what they exchange stays off the GPUs."""
     before_exchange: Callable[[], None] | None = None
 
     @property
@@ -67,6 +66,21 @@ class Processes:
         """The first process's item."""
         return cast(Item, self.gather_objects(item if self.is_main else None)[0])
 
+    def done_by_main(self, work: Callable[[], Item]) -> Item:
+        """The result of work that the first process does for all. Its InputError is raised in all."""
+        if self.count == 1:
+            return work()
+        outcome: dict[str, Any] = {}
+        if self.is_main:
+            try:
+                outcome["result"] = work()
+            except InputError as error:
+                outcome["error"] = str(error)
+        outcome = self.from_main(outcome)
+        if "error" in outcome:
+            raise InputError(outcome["error"])
+        return outcome["result"]
+
     def announce_failure(self, reason: str) -> None:
         """Meet the other processes at whichever exchange they come to next, so that all can save together."""
         if self.count > 1:
@@ -75,7 +89,7 @@ class Processes:
     def _exchange(self, message: dict[str, Any]) -> list[dict[str, Any]]:
         if self.before_exchange:
             self.before_exchange()
-        return all_gather(message, self.device)
+        return all_gather(message, self.group)
 
     def sum(self, values: Mapping[str, float]) -> dict[str, float]:
         """The total of each name over the processes that have it."""
@@ -93,23 +107,27 @@ class Processes:
         self.gather_objects(None)
 
 
-def all_gather(item: object, device: torch.device) -> list[Any]:
-    """Every process's item, with its tensors on the CPU."""
+def all_gather(item: object, group: Any) -> list[Any]:
+    """Every process's item. Short ones travel together, and long ones are broadcast, so that nothing long is padded."""
     own = torch.frombuffer(_encode(item), dtype=torch.uint8)
-    lengths = all_gather_numbers([len(own)], device)
-    longest = max(length for (length,) in lengths)
-    parts = _all_gather(torch.nn.functional.pad(own, (0, longest - len(own))), device)
-    return [_decode(part[:length].numpy().tobytes()) for part, (length,) in zip(parts, lengths, strict=True)]
+    lengths = [length for (length,) in all_gather_numbers([len(own)], group)]
+    longest_short = max((length for length in lengths if length <= _SHORT_MESSAGE_BYTES), default=1)
+    parts = _all_gather(torch.nn.functional.pad(own, (0, longest_short - len(own))), group)
+    for rank, length in enumerate(lengths):
+        if length > _SHORT_MESSAGE_BYTES:
+            parts[rank] = own if rank == dist.get_rank() else torch.empty(length, dtype=torch.uint8)
+            dist.broadcast(parts[rank], rank, group)
+    return [_decode(part[:length].numpy().tobytes()) for part, length in zip(parts, lengths, strict=True)]
 
 
-def all_gather_numbers(numbers: list[int], device: torch.device) -> list[list[int]]:
-    return [part.tolist() for part in _all_gather(torch.tensor(numbers), device)]
+def all_gather_numbers(numbers: list[int], group: Any) -> list[list[int]]:
+    return [part.tolist() for part in _all_gather(torch.tensor(numbers), group)]
 
 
-def _all_gather(own: Tensor, device: torch.device) -> list[Tensor]:
-    parts = [torch.empty_like(own, device=device) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, own.to(device))
-    return [part.cpu() for part in parts]
+def _all_gather(own: Tensor, group: Any) -> list[Tensor]:
+    parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, own, group)
+    return parts
 
 
 def _encode(item: object) -> bytearray:

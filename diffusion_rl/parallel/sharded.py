@@ -21,7 +21,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.experimental import implicit_replication
 
 from diffusion_rl.errors import InputError, RunError
@@ -53,8 +53,8 @@ class _Network(NamedTuple):
 
 
 class Lockstep:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, group: Any) -> None:
+        self.group = group
         self.is_in_a_pass = False
         self._networks: list[_Network] = []
         self._outputs: list[Tensor] = []
@@ -92,7 +92,7 @@ class Lockstep:
             self.is_in_a_pass = False
 
     def _highest_op(self, own: PendingOp) -> PendingOp:
-        pending = all_gather_numbers(list(own), self.device)
+        pending = all_gather_numbers(list(own), self.group)
         return PendingOp(*max(pending))
 
     def _forward(self, op: PendingOp, inputs: PassInputs) -> Tensor:
@@ -142,12 +142,16 @@ class Sharded(Parallel):
         else:
             shape = {"shard": count}
         mesh = init_device_mesh(parallel.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
-        lockstep = Lockstep(parallel.device)
+        lockstep = Lockstep(parallel.processes.group)
         processes = replace(parallel.processes, before_exchange=lockstep.before_exchange)
         return cls(parallel.device, processes, mesh, lockstep)
 
-    def place_block(self, block: nn.Module) -> None:
-        unit: Any = fully_shard(block, mesh=self.mesh, reshard_after_forward=True)
+    def place_block(self, block: nn.Module, dtype: torch.dtype) -> None:
+        """Trained weights are gathered in `dtype`, which halves the traffic. Gradients are summed in fp32."""
+        trains_whole = all(parameter.requires_grad for parameter in block.parameters())
+        gathered_as = dtype if trains_whole and dtype != torch.float32 else None
+        policy = MixedPrecisionPolicy(gathered_as, gathered_as and torch.float32, cast_forward_inputs=False)
+        unit: Any = fully_shard(block, mesh=self.mesh, reshard_after_forward=True, mp_policy=policy)
         # Each process's loss is already its share of the mean.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)

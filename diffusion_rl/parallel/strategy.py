@@ -14,9 +14,12 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _take_tensors, _unflatten_dense_tensors
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from diffusion_rl.parallel.processes import Processes
+
+_BUCKET_BYTES = 2**27
 
 PassInputs = tuple[Tensor, Tensor, dict[str, Tensor]]
 Pass = Callable[[Tensor, Tensor, dict[str, Tensor]], Tensor]
@@ -44,8 +47,8 @@ class Parallel(ABC):
             if parameter.requires_grad:
                 parameter.data = parameter.data.clone()  # or it could be a view of a file, or of the starting weights
 
-    def place_block(self, block: nn.Module) -> None:
-        """Place a block of a denoiser, or, after all of its blocks, the denoiser itself."""
+    def place_block(self, block: nn.Module, dtype: torch.dtype) -> None:
+        """Place a block of a denoiser that computes in `dtype`, or, after all of its blocks, the denoiser itself."""
         self.place(block)
 
     def in_step(self, forward: Pass, made_up: Callable[[], PassInputs]) -> Pass:
@@ -68,9 +71,10 @@ class Parallel(ABC):
         """Turn each process's gradients into their sum over all processes."""
         if self.processes.count == 1:
             return
-        exchanges: list[Any] = [dist.all_reduce(gradient, async_op=True) for gradient in gradients(parameters)]
-        for exchange in exchanges:
-            exchange.wait()
+        for bucket in _take_tensors(gradients(parameters), _BUCKET_BYTES):
+            flat = _flatten_dense_tensors(bucket)
+            dist.all_reduce(flat)
+            torch._foreach_copy_(bucket, list(_unflatten_dense_tensors(flat, bucket)))
 
     @abstractmethod
     def total_norm(self, tensors: Sequence[Tensor], order: float = 2.0) -> Tensor:

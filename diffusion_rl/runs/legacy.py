@@ -38,6 +38,8 @@ def upgrade_index(index: dict[str, Any]) -> dict[str, Any]:
 
 def upgrade_config(saved: dict[str, Any]) -> None:
     """Write into a saved config what its run did before there was a key for it."""
+    if (saved.get("model") or {}).get("pretrained"):
+        saved["model"].setdefault("few_steps", False)
     if (evaluate := saved.get("evaluate")) and "sample" not in evaluate:
         evaluate["sample"] = {"eta": saved["sample"].get("eta", 1.0)}
     if (data := saved.get("data")) and data["type"] == "folder":
@@ -48,6 +50,7 @@ def upgrade_config(saved: dict[str, Any]) -> None:
 
 def with_stored_behaviour(stage: Stage, saved: RunConfig) -> Stage:
     """`stage`, in which the keys whose default has changed, if they are left out, are as the saved run had them."""
+    stage = stage.model_copy(update={"model": stage.model.with_defaults(few_steps=saved.model.few_steps)})
     if isinstance(stage.train.lr, UsualRate):
         stage = stage.model_copy(update={"train": stage.train.model_copy(update={"lr": saved.train.lr})})
     if stage.evaluate and saved.evaluate:

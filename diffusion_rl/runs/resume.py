@@ -11,9 +11,11 @@ from diffusion_rl.config.loading import validate
 from diffusion_rl.config.stage import Config, RunConfig, Stage
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import cache_folder
+from diffusion_rl.models.loading import fitted_to_model
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.delta import DeltaSource, Weights, describe_lora, lora_factors
 from diffusion_rl.models.weights.files import lora_files, read_lora
+from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.runs.changes import check_resumable
 from diffusion_rl.runs.checkpoints import INDEX, Checkpoint, Checkpoints
 from diffusion_rl.runs.export.files import has_pipeline, read_manifest
@@ -37,13 +39,13 @@ class RemainingWork:
     """The stages before them, each with its last checkpoint."""
 
 
-def remaining_work(config: Config, resume: bool, overwrite: bool) -> RemainingWork:
+def remaining_work(config: Config, resume: bool, overwrite: bool, processes: Processes) -> RemainingWork:
     stages = config.resolved_stages()
     earlier = _earlier_run(config, resume, overwrite)
     if earlier is None:
-        return RemainingWork(stages, None, _loaded_delta(config))
+        return RemainingWork(list(map(fitted_to_model, stages)), None, _loaded_delta(config))
 
-    checkpoints = [latest_checkpoint(earlier / stage.name) for stage in stages]
+    checkpoints = [_verified_once(earlier / stage.name, processes) for stage in stages]
     for stage, checkpoint in zip(stages, checkpoints, strict=True):
         if checkpoint is None:
             _check_nothing_was_exported(earlier / stage.name)
@@ -60,6 +62,17 @@ def remaining_work(config: Config, resume: bool, overwrite: bool) -> RemainingWo
         (stage, checkpoint) for stage, checkpoint in zip(stages[:first], checkpoints, strict=False) if checkpoint
     ]
     return RemainingWork(stages[first:], checkpoints[first], handed_on, finished)
+
+
+def _verified_once(folder: Path, processes: Processes) -> Checkpoint | None:
+    """The latest intact checkpoint. Only the first process hashes its files."""
+
+    def latest_path() -> str | None:
+        checkpoint = latest_checkpoint(folder)
+        return str(checkpoint.path) if checkpoint else None
+
+    path = processes.done_by_main(latest_path)
+    return Checkpoint.open(Path(path), verify=False) if path else None
 
 
 def _earlier_run(config: Config, resume: bool, overwrite: bool) -> Path | None:
@@ -116,9 +129,9 @@ def _check_nothing_was_exported(folder: Path) -> None:
 
 def _resumed(stage: Stage, checkpoint: Checkpoint | None) -> Stage:
     if checkpoint is None:
-        return stage
+        return fitted_to_model(stage)
     saved = checkpoint.config()
-    stage = with_stored_behaviour(stage, saved)
+    stage = fitted_to_model(with_stored_behaviour(stage, saved))
     check_resumable(checkpoint, stage, find_trainer(stage.trainer_settings).settings)
     is_in_place = checkpoint.path.resolve().parents[1] == Path(stage.output_dir).resolve()
     if is_in_place and has_tighter_budget(stage, saved):

@@ -57,6 +57,7 @@ class Pool:
     scores: Tensor
     prompts: list[str]
     latents: Tensor
+    """[N, states, C, H, W]: the clean latent, after the sampler's noisy ones if the model takes few steps."""
     latent_prompts: list[str]
 
     @classmethod
@@ -164,13 +165,13 @@ class CriticTrainer(RewardedTrainer):
             for rows in chunks(self.processes.shard(range(len(prompts))), self.config.sample.batch_size):
                 own.append(self.draw(self.rollouts, rows, prompts))
                 with torch.no_grad():
-                    scoring.submit(self.model.decode(own[-1]), [prompts[row] for row in rows])
+                    scoring.submit(self.model.decode(own[-1][:, -1]), [prompts[row] for row in rows])
             scores = scoring.gather() @ self.rewards.weights
         latents = torch.cat(
-            [part for parts in self.processes.gather_objects([x0.cpu() for x0 in own]) for part in parts]
+            [part for parts in self.processes.gather_objects([part.cpu() for part in own]) for part in parts]
         )
         self.pool = self.pool.with_latents(latents, prompts)
-        self.add_scores(latents, scores, prompts)
+        self.add_scores(latents[:, -1], scores, prompts)
         self.rollouts += 1
 
     def rollout_prompts(self, rollout: int) -> list[str]:
@@ -180,12 +181,15 @@ class CriticTrainer(RewardedTrainer):
 
     @torch.no_grad()
     def draw(self, rollout: int, rows: Sequence[int], prompts: list[str]) -> Tensor:
-        """The clean latents of these rows of a rollout."""
+        """The latents of these rows of a rollout, as the pool keeps them."""
         inputs = Inputs([prompts[row] for row in rows])
         generators = generators_for(rows, self.config.seed, "sample", rollout)
-        x = initial_noise(self.model, inputs, generators)
+        guided = self.guide(inputs)
+        states = [initial_noise(self.model, inputs, generators)]
         with self.average.active() if self.average else nullcontext():
-            return self.sampler.follow(self.guide(inputs), x, [path(0, self.sampler.steps)] * len(x), generators)
+            for step in range(self.sampler.steps):
+                states.append(self.sampler.follow(guided, states[-1], [path(step, step + 1)] * len(rows), generators))
+        return torch.stack(states if self.model.few_steps else states[-1:], dim=1)
 
     @torch.no_grad()
     def add_scores(self, latents: Tensor, scores: Tensor, prompts: list[str]) -> None:
@@ -226,8 +230,7 @@ class CriticTrainer(RewardedTrainer):
         generators = generators_for(rows, self.config.seed, "critic", update)
         chosen = [randint(len(pool.latents), rng) for rng in generators]
         inputs = Inputs([pool.latent_prompts[index] for index in chosen])
-        t = self.timesteps[[randint(len(self.timesteps), rng) for rng in generators]].to(device)
-        x = noised(schedule, pool.latents[chosen].to(device), t, generators).x
+        x, t = self._noisy(pool.latents[chosen].to(device), generators)
 
         estimate, _ = schedule.clipped(*self._split(inputs, x, t), x, t)
         alpha, sigma = schedule.coefficients(t)
@@ -236,6 +239,14 @@ class CriticTrainer(RewardedTrainer):
             target, _ = self._split(inputs, x + sigma * input_shift(gradient, alpha, sigma, _LONGEST_SHIFT), t)
             start_x0 = self._split(inputs, x, t)[0] if self.anchor else None
         return Targets(inputs, x, t, target, start_x0)
+
+    def _noisy(self, latents: Tensor, generators: Sequence[Generator]) -> tuple[Tensor, Tensor]:
+        """An input and its timestep for each row. A few-step model is trained only where its sampler has been."""
+        if self.model.few_steps:
+            positions = [randint(self.sampler.steps, rng) for rng in generators]
+            return latents[range(len(latents)), positions], self.sampler.times(positions, latents.device)
+        t = self.timesteps[[randint(len(self.timesteps), rng) for rng in generators]].to(latents.device)
+        return noised(self.model.schedule, latents[:, -1], t, generators).x, t
 
     def _split(self, inputs: Inputs, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         """The clean latent and the noise that the guided model sees in `x`."""

@@ -4,7 +4,7 @@ The model learns to denoise each chosen picture better, and its rejected partner
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 import torch
@@ -14,7 +14,7 @@ from diffusion_rl.config.trainers import DPOConfig
 from diffusion_rl.data.examples import Example, by_size
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.losses import Noised, denoising_error, dpo_loss, noised, preference_margin, ranked_rightly
-from diffusion_rl.functional.randomness import generators_for, normal_like
+from diffusion_rl.functional.randomness import generators_for, normal_like, uniform
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.weights.delta import trained_weights
 from diffusion_rl.models.weights.trainable import WeightCopy, network_parameters
@@ -44,6 +44,8 @@ class DPOTrainer(ImageTrainer):
         return network_parameters(self.model, self.config.unet)
 
     def prepare(self) -> None:
+        if self.settings.caption_dropout and not self.model.reads_text:
+            raise InputError("trainer.caption_dropout has no effect, because the model reads no text")
         super().prepare()
         self.timesteps = timestep_sampler("auto", self.model.schedule, self.processes)
         self.reference = WeightCopy(trained_weights(self.model))
@@ -58,7 +60,13 @@ class DPOTrainer(ImageTrainer):
     def _micro_batches(self, pairs: Sequence[Example], generators: Sequence[Generator]) -> Iterator[NoisedPairs]:
         for rows in by_size(pairs, range(len(pairs)), self.config.train.micro_batch_size):
             own_generators = [generators[row] for row in rows]
-            yield self._noised([pairs[row] for row in rows], own_generators, [self.timesteps.draw(own_generators)])
+            own_pairs = [self._with_dropout(pairs[row], generators[row]) for row in rows]
+            yield self._noised(own_pairs, own_generators, [self.timesteps.draw(own_generators)])
+
+    def _with_dropout(self, pair: Example, rng: Generator) -> Example:
+        if not (self.settings.caption_dropout and uniform([rng]) < self.settings.caption_dropout):
+            return pair
+        return replace(pair, caption="")
 
     def validation_batch(self, rows: Sequence[int]) -> NoisedPairs:
         total = len(self.timesteps.probabilities)
@@ -70,7 +78,8 @@ class DPOTrainer(ImageTrainer):
     @torch.no_grad()
     def _noised(self, pairs: Sequence[Example], generators: Sequence[Generator], levels: list[Tensor]) -> NoisedPairs:
         schedule = self.model.schedule
-        images = self.encoder.encode_cached([*pairs, *(pair.rejected for pair in pairs if pair.rejected)])
+        rejected = [replace(pair.rejected, caption=pair.caption) for pair in pairs if pair.rejected]
+        images = self.encoder.encode_cached([*pairs, *rejected])
         twin_generators = [*generators, *(rng.clone_state() for rng in generators)]
         posterior = images.posteriors[self.model]
         x0 = posterior.sample(normal_like(posterior.mean, twin_generators))

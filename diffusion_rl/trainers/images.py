@@ -1,5 +1,6 @@
 """What the trainers on real images share: the data, its encoding, and the noise levels that they visit."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Generator, Tensor
 
+from diffusion_rl import redaction
 from diffusion_rl.config.data import FolderConfig, ImagesConfig, StoredImagesConfig
 from diffusion_rl.data.examples import Captions, Example, by_size
 from diffusion_rl.data.images import Buckets
@@ -19,12 +21,20 @@ from diffusion_rl.errors import InputError
 from diffusion_rl.functional import losses
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import generators_for, randint, uniform
-from diffusion_rl.functional.schedules import Gaussian, Schedule
+from diffusion_rl.functional.schedules import FlowSchedule, Gaussian, Schedule
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.trainable import trained_parts
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.trainers.base import Trainer, Update
+
+log = redaction.logger(__name__)
+
+
+_UNDOES_DISTILLATION = (
+    "%s trains on noised pictures, which wears away a distilled model: its pictures in %d steps will blur. Train on "
+    "the model that it was distilled from, and load that LoRA into this one"
+)
 
 
 class EncodedImages(NamedTuple):
@@ -135,10 +145,15 @@ class LossAwareTimesteps(FixedTimesteps):
         self._set_history(state["loss_history"])
 
 
-def timestep_sampler(kind: str, schedule: Schedule, processes: Processes) -> FixedTimesteps:
+def timestep_sampler(kind: str, schedule: Schedule, processes: Processes, shift: float | None = None) -> FixedTimesteps:
     count = len(schedule.training_timesteps())
     if kind == "auto":
         kind = schedule.usual_timestep_sampling
+    if shift:
+        if not (isinstance(schedule, FlowSchedule) and kind == "logit_normal"):
+            raise InputError("trainer.timestep_shift applies to a flow with logit-normal timesteps alone")
+        # A shift adds its logarithm to a level's logit.
+        return FixedTimesteps(losses.logit_normal_probabilities(count, mean=math.log(shift / schedule.shift)))
     if kind == "loss_aware":
         return LossAwareTimesteps(count, processes)
     if kind == "logit_normal":
@@ -161,6 +176,8 @@ class ImageTrainer(Trainer):
         return [_with_drawn_caption(example, rng) for example, rng in zip(examples, generators, strict=True)]
 
     def prepare(self) -> None:
+        if self.model.few_steps:
+            log.warning(_UNDOES_DISTILLATION, self.config.trainer_settings.type, self.model.few_steps)
         data = self.config.data
         if not isinstance(data, ImagesConfig):
             raise InputError("data: this trainer needs folder, webdataset or shapes data")

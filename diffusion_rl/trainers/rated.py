@@ -89,7 +89,7 @@ class RatedTrainer(CriticTrainer):
                 return True
             if not has_room:
                 if not has_said_so:
-                    log.info("waiting for you: all %d ratings so far have been used", self.scores_asked)
+                    log.info("waiting for you to send a round; %d pictures have been rated so far", self.scores_asked)
                 has_said_so = True
                 self._wait()
 
@@ -142,7 +142,7 @@ class RatedTrainer(CriticTrainer):
             latents = self._draw_wave(number, rows, prompts)
             if shown:
                 with torch.no_grad():
-                    images = [self.model.decode(part.to(self.model.device)) for part in latents.split(1)]
+                    images = [self.model.decode(part.to(self.model.device)) for part in latents[:, -1].split(1)]
                 shown.pictures += [encode(image, "PNG") for image in to_pil(torch.cat(images))]
         self.rollouts = max(self.rollouts, number + 1)
 
@@ -161,8 +161,6 @@ class RatedTrainer(CriticTrainer):
             number, latents, scores, prompts = self.processes.from_main(self._encoded(fresh[index]) if fresh else ())
             if prompts:
                 self.add_scores(latents, scores, prompts)
-                if not len(self.pool.latents):
-                    self.pool = self.pool.with_latents(latents, prompts)
             self.absorbed = [*self.absorbed, number]
 
     @torch.no_grad()

@@ -116,7 +116,9 @@ class SupervisedTrainer(ImageTrainer):
         if settings.prior:
             _check_prompt(settings.prior)
         super().prepare()
-        self.timesteps = timestep_sampler(settings.timestep_sampling, model.schedule, self.processes)
+        self.timesteps = timestep_sampler(
+            settings.timestep_sampling, model.schedule, self.processes, settings.timestep_shift
+        )
         text_trains = any(encoder.is_trained for encoder in model.text.values())
         cache_prompts = self.data.captions is not None and not text_trains
         self.training_loss = DenoisingLoss.for_training(settings, model.schedule, cache_prompts, self.caption_dropout())

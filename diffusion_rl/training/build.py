@@ -72,7 +72,7 @@ def configured_delta(config: RunConfig, model: DiffusionModel) -> Weights:
 def place_model(model: DiffusionModel, config: RunConfig, parallel: Parallel) -> None:
     torch.backends.cuda.matmul.allow_tf32 = config.train.tf32
     torch.backends.cudnn.allow_tf32 = config.train.tf32
-    needs_digits = config.trainer_settings.avoids_bf16(config)
+    needs_digits = config.trainer_settings.avoids_bf16(config, has_fp16=not model.family.needs_bf16)
     dtype = choose_dtype(config.train.precision, parallel.device, model.family.needs_bf16, needs_digits)
     place(model, config, parallel, dtype)
 

@@ -14,6 +14,10 @@ from diffusion_rl.config.train import TrainConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.parallel.strategy import Parallel, copy_into, gradients, own_part
 
+# A loss scale that is too low lets small gradients underflow. It doubles quickly until one overflows, and then slowly.
+_FIRST_GROWTH_INTERVAL, _GROWTH_INTERVAL = 2, 200
+_GREATEST_SCALE = 2.0**32
+
 
 class Step(NamedTuple):
     gradient_norm: float
@@ -29,7 +33,7 @@ class Optimizer:
         self.max_norm = config.max_grad_norm
         self.parallel = parallel
         self.inner = _torch_optimizer(self.parameters, config)
-        self.scaler = torch.amp.GradScaler(parallel.device.type, enabled=fp16)
+        self.scaler = torch.amp.GradScaler(parallel.device.type, growth_interval=_FIRST_GROWTH_INTERVAL, enabled=fp16)
         self.updates_applied = 0
         # Every process must have every gradient to sum, even if it had no micro-batch.
         for parameter in self.parameters:
@@ -81,6 +85,10 @@ class Optimizer:
         witness.grad = self.scaler.scale(norm)
         self.scaler.unscale_(torch.optim.SGD([witness]))
         self.scaler.update()
+        if not norm.isfinite():
+            self.scaler.set_growth_interval(_GROWTH_INTERVAL)
+        elif self.scaler.get_scale() >= _GREATEST_SCALE:  # which only gradients of zero reach
+            self.scaler.update(_GREATEST_SCALE)
 
     @property
     def is_finding_scale(self) -> bool:

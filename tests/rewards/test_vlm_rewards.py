@@ -9,11 +9,15 @@ import pytest
 import torch
 import transformers
 from PIL import Image, ImageDraw
+from pydantic import TypeAdapter
 from torchvision.transforms.v2.functional import pil_to_tensor
 
 from diffusion_rl import InputError
-from diffusion_rl.errors import RewardError
+from diffusion_rl.config.rewards import LocalCaptioner, RewardConfig
+from diffusion_rl.errors import RewardError, RunError
 from diffusion_rl.io.images import Size
+from diffusion_rl.rewards.captioners import LocalModel
+from diffusion_rl.rewards.collection import Rewards
 from diffusion_rl.rewards.judge import read_mark
 from tests.support.datasets import prompts_from
 from tests.support.helpers import serve
@@ -187,3 +191,47 @@ def test_a_real_reader_ranks_spellings():
     found = scores(load("ocr", vlm=SMOLVLM | {"max_tokens": 12}), ['a sign that says "open late"'] * 4, images)
     right, misspelt, other, blank = found
     assert 1 == right > misspelt > 0.5 > max(other, blank)
+
+
+def hosted(url, kind="judge", **settings):
+    raw = {"type": kind, "vlm": {"type": "openai", "url": url, "model": "m"}, **settings}
+    return Rewards([TypeAdapter(RewardConfig).validate_python(raw)], torch.device("cpu"))
+
+
+def test_a_refused_picture_scores_0_until_most_are_refused(monkeypatch):
+    replies = iter([(400, b'{"error": {"message": "rejected by our safety system"}}')] * 99)
+    with serve(lambda *_: next(replies)) as url:
+        judge = hosted(url)
+        assert not judge.score(torch.zeros(16, 3, 8, 8), ["a cat"] * 16).any()
+        with pytest.raises(RunError, match="17 of its 17 answers were unusable"):
+            judge.score(torch.zeros(1, 3, 8, 8), ["a cat"])
+
+
+def test_a_deployments_limits_are_followed(monkeypatch):
+    pauses, asked = [], []
+    monkeypatch.setattr("diffusion_rl.io.http.time.sleep", pauses.append)
+    yes = {"choices": [{"logprobs": {"content": [{"top_logprobs": [{"token": "Yes", "logprob": -0.1}]}]}}]}
+
+    def answer(_, body):
+        asked.append(json.loads(body)["top_logprobs"])
+        if asked[-1] > 5:
+            return 422, b'{"detail": [{"loc": ["body", "top_logprobs"], "msg": "must be at most 5"}]}'
+        return (429, b'[{"error": {"message": "quota"}}]') if len(asked) < 6 else (200, json.dumps(yes).encode())
+
+    with serve(answer) as url:
+        assert hosted(url).score(torch.zeros(1, 3, 8, 8), ["a cat"]).item() == 1
+    assert asked == [20, 5, 5, 5, 5, 5]
+    assert sum(pauses) > 60
+
+
+def test_a_reader_that_runs_out_of_tokens_is_not_taken_to_have_read_nothing(caplog):
+    with serve(lambda *_: (200, b'{"choices": [{"message": {"content": ""}, "finish_reason": "length"}]}')) as url:
+        hosted(url, "ocr").score(torch.zeros(1, 3, 8, 8), ['a sign that says "open"'])
+    assert "vlm.max_tokens ran out" in caplog.text
+
+
+def test_a_local_model_keeps_its_rotary_frequencies_in_fp32(built, monkeypatch):
+    monkeypatch.setattr("diffusion_rl.rewards.captioners.choose_dtype", lambda *_: torch.bfloat16)
+    (model := LocalModel(LocalCaptioner(model=built("vlm")))).to(torch.device("cpu"))
+    assert model.network.dtype == torch.bfloat16
+    assert {x.dtype for name, x in model.network.named_buffers() if "inv_freq" in name} == {torch.float32}

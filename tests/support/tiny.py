@@ -146,14 +146,42 @@ def distilled_klein(folder):
     klein(folder, is_distilled=True)
 
 
-def z_image(folder):
+def z_image(folder, shift=6.0):
     shape = {"dim": 24, "n_layers": 1, "n_refiner_layers": 1, "n_heads": 2, "n_kv_heads": 2, "axes_dims": [4, 4, 4]}
     diffusers.ZImagePipeline(
-        diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+        diffusers.FlowMatchEulerDiscreteScheduler(shift=shift),
         vae(shift_factor=0.1),
         *qwen3(transformers.Qwen3Model, 2),
         diffusers.ZImageTransformer2DModel(in_channels=4, cap_feat_dim=8, **shape),
     ).save_pretrained(folder)
+
+
+def z_image_turbo(folder):
+    z_image(folder, shift=3.0)
+
+
+def with_scheduler(folder, kind, **options):
+    sd(folder)
+    kind(**SD_BETAS, **options).save_pretrained(folder / "scheduler")
+    index = json.loads((folder / "model_index.json").read_text())
+    (folder / "model_index.json").write_text(json.dumps(index | {"scheduler": ["diffusers", kind.__name__]}))
+
+
+def lcm(folder):
+    with_scheduler(folder, diffusers.LCMScheduler)
+
+
+def guided_lcm(folder):
+    lcm(folder)
+    text_unet(cross_attention_dim=8, time_cond_proj_dim=8).save_pretrained(folder / "unet")
+
+
+def tcd(folder):
+    with_scheduler(folder, diffusers.TCDScheduler)
+
+
+def turbo(folder):
+    with_scheduler(folder, diffusers.EulerAncestralDiscreteScheduler, timestep_spacing="trailing")
 
 
 def qwen_image(folder):
@@ -279,7 +307,7 @@ def config(built, pictures, kind, family="sd", **sections):
     else:
         raw["model"] = {"pretrained": built(family)}
         raw["unet"] = {} if kind == "textual_inversion" else {"lora": {"rank": 2, "alpha": 6}}
-    if family in (*LARGE_FLOWS, "schnell", "distilled_klein"):
+    if family in (*LARGE_FLOWS, "schnell", "distilled_klein", "z_image_turbo"):
         raw["sample"]["size"] = SIZE
     if kind == "dpo":
         raw["data"] = {"type": "pairs", "path": str(Path(pictures).with_name("pairs"))}

@@ -158,16 +158,7 @@ def indexed_once(location: str, index: Callable[[], list[Example]], processes: P
         return index()
     local_copy(location)  # every machine needs its own download
     forget_cells()
-    found: dict[str, Any] = {}
-    if processes.is_main:
-        try:
-            found["examples"] = [_as_json(example) for example in index()]
-        except InputError as error:
-            found["error"] = str(error)
-    found = processes.from_main(found)
-    if "error" in found:
-        raise InputError(found["error"])
-    return [_from_json(fields) for fields in found["examples"]]
+    return list(map(_from_json, processes.done_by_main(lambda: list(map(_as_json, index())))))
 
 
 def _as_json(example: Example) -> dict[str, Any]:

@@ -49,10 +49,15 @@ def load(source: Source, config: Sections) -> DiffusionModel:
     conditioner = FluxConditioner(
         {"text_encoder": ClipEncoder.load(source)}, {"text_encoder_2": T5Encoder.load(source, "_2", _T5_TOKENS)}
     )
+    # A bare `proj_out` would name the network's last layer too.
+    singles = range(transformer.config.num_single_layers)
+    single_mlps = [
+        f"single_transformer_blocks.{block}.{name}" for block in singles for name in ("proj_mlp", "proj_out")
+    ]
     family = Family.large_flow(
         "FluxPipeline",
         Guidance("embedded", 3.5) if transformer.config.guidance_embeds else Guidance("distilled", 1.0),
-        (*JOINT_ATTENTION, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2"),
+        (*JOINT_ATTENTION, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2", *single_mlps),
     )
     vae = Vae.load(source, transformer.config.in_channels // 4)
     return DiffusionModel(family, FluxTransformer(transformer), vae, conditioner, scheduler)

@@ -1,5 +1,6 @@
 """FLUX.2 klein: three layers of Qwen3 side by side, and a VAE whose latents are normalised patch by patch."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -72,6 +73,9 @@ def load(source: Source, config: Sections) -> DiffusionModel:
     is_distilled = source.index().get("is_distilled", False)
     guidance = Guidance("distilled", 1.0) if is_distilled else Guidance("classifier-free", 4.0, _stock_arguments)
     family = Family.large_flow("Flux2KleinPipeline", guidance, _TARGETS, {"is_distilled": is_distilled})
+    family = replace(
+        family, unadapted=("time_guidance_embed.", "double_stream_modulation_", "single_stream_modulation.")
+    )
     transformer = source.denoiser(Flux2Transformer2DModel, "transformer")
     vae = KleinVae(source.component(AutoencoderKLFlux2, "vae")).checked(source, transformer.config.in_channels)
     conditioner = LanguageConditioner(KleinEncoder.load(source))

@@ -60,6 +60,12 @@ class QwenTransformer(PatchTransformer):
         factor = self.tokens(positive).norm(dim=-1, keepdim=True) / tokens.norm(dim=-1, keepdim=True)
         return self.from_tokens(tokens * factor, guided)
 
+    def quantized_as(self, kind: str, block: int, layer: str) -> str | None:
+        """With the picture's modulation in 4 bits, pictures turn grainy. The first block's is the most sensitive."""
+        if kind == "nf4" and layer.startswith("img_mod."):
+            return "int8" if block else None
+        return kind
+
 
 class QwenEncoder(LanguageEncoder):
     kinds = (Qwen2_5_VLForConditionalGeneration,)

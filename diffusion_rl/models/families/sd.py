@@ -1,15 +1,15 @@
 """Stable Diffusion 1.x and 2.x."""
 
+from dataclasses import replace
 from typing import Any
 
 from diffusers import UNet2DConditionModel
 from packaging.version import Version
 
 from diffusion_rl.config.sections import Sections
-from diffusion_rl.errors import InputError
 from diffusion_rl.models.codecs import Vae
 from diffusion_rl.models.conditioners import TextConditioner
-from diffusion_rl.models.model import DiffusionModel, Family, TextUNet
+from diffusion_rl.models.model import DiffusionModel, Family, Guidance, TextUNet
 from diffusion_rl.models.schedulers import latent_scheduler
 from diffusion_rl.models.source import Source
 from diffusion_rl.models.text import ClipEncoder
@@ -25,17 +25,16 @@ def load(source: Source, config: Sections) -> DiffusionModel:
     saved = source.scheduler() | {"steps_offset": 1}  # as the stock pipeline insists
     scheduler = latent_scheduler(saved, config.scheduler)
     conditioner = TextConditioner({"text_encoder": ClipEncoder.load(source)})
-    unet = load_unet(source)
+    unet = source.denoiser(UNet2DConditionModel, "unet")
     if _has_an_early_size(unet.config):
         unet.register_to_config(sample_size=64)
-    return DiffusionModel(FAMILY, TextUNet(unet), Vae.load(source, unet.config.in_channels), conditioner, scheduler)
+    family = replace(FAMILY, guidance=guidance_of(unet))
+    return DiffusionModel(family, TextUNet(unet), Vae.load(source, unet.config.in_channels), conditioner, scheduler)
 
 
-def load_unet(source: Source) -> Any:
-    unet = source.denoiser(UNet2DConditionModel, "unet")
-    if unet.config.time_cond_proj_dim:
-        raise InputError(f"{source.name} is a guidance-distilled model, which is not supported for this family")
-    return unet
+def guidance_of(unet: Any) -> Guidance:
+    """A latent consistency model may read the scale as an input."""
+    return Guidance("embedded", 8.0) if unet.config.time_cond_proj_dim else Guidance()
 
 
 def _has_an_early_size(config: Any) -> bool:

@@ -60,6 +60,6 @@ def load(source: Source, config: Sections) -> DiffusionModel:
     transformer = source.denoiser(SD3Transformer2DModel, "transformer")
     conditioner = SD3Conditioner(text, t5, config.model.t5_tokens, transformer.config.joint_attention_dim)
     absent = {} if t5 else {"text_encoder_3": [None, None], "tokenizer_3": [None, None]}
-    family = Family(PIPELINE, absent, loads_tokens=False)
+    family = Family(PIPELINE, absent, loads_tokens=False, exports_scaled_lora=True)
     denoiser = SD3Transformer(transformer, "transformer")
     return DiffusionModel(family, denoiser, Vae.load(source, transformer.config.in_channels), conditioner, scheduler)

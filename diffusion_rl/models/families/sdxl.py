@@ -1,15 +1,18 @@
 """Stable Diffusion XL: two text encoders, a pooled embedding and size conditioning."""
 
+from dataclasses import replace
+
 import torch
+from diffusers import UNet2DConditionModel
 from torch import Tensor
 from transformers import CLIPTextModelWithProjection
 
 from diffusion_rl.config.sections import Sections
 from diffusion_rl.models.codecs import Vae
 from diffusion_rl.models.conditioners import Augmentation, TextConditioner
-from diffusion_rl.models.families.sd import load_unet
+from diffusion_rl.models.families.sd import guidance_of
 from diffusion_rl.models.inputs import Condition, Inputs
-from diffusion_rl.models.model import Denoiser, DiffusionModel, Family
+from diffusion_rl.models.model import DiffusionModel, Family, TextUNet
 from diffusion_rl.models.schedulers import latent_scheduler
 from diffusion_rl.models.source import Source
 from diffusion_rl.models.text import ClipEncoder
@@ -18,10 +21,12 @@ _KOHYA_PREFIXES = {"unet": "lora_unet", "text_encoder": "lora_te1", "text_encode
 _ZERO_EMPTY_PROMPT = "force_zeros_for_empty_prompt"
 
 
-class SDXLUNet(Denoiser):
+class SDXLUNet(TextUNet):
     def __call__(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
         added = {"text_embeds": condition["pooled"], "time_ids": condition["sizes"]}
-        return self.network(x, t, condition["text"], added_cond_kwargs=added).sample
+        return self.network(
+            x, t, condition["text"], timestep_cond=self.embedded_guidance(condition), added_cond_kwargs=added
+        ).sample
 
 
 class SDXLConditioner(TextConditioner):
@@ -59,7 +64,8 @@ def load(source: Source, config: Sections) -> DiffusionModel:
         "text_encoder": ClipEncoder.load(source),
         "text_encoder_2": ClipEncoder.load(source, "_2", CLIPTextModelWithProjection),
     }
-    unet = load_unet(source)
+    unet = source.denoiser(UNet2DConditionModel, "unet")
+    family = replace(family, guidance=guidance_of(unet))
     vae = Vae.load(source, unet.config.in_channels)
     vae.needs_fp32 = vae.network.config.force_upcast
     return DiffusionModel(family, SDXLUNet(unet), vae, SDXLConditioner(text, zero_empty_prompt), scheduler)

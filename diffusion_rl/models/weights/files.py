@@ -32,10 +32,19 @@ from diffusion_rl.models.weights.delta import (
 )
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
+KOHYA_FILE = "kohya/lora.safetensors"
 # In a kohya file, diffusers finds these two of SDXL's layers only by the original code's names.
 _KOHYA_NAMES = {"add_embedding.linear_1": "label_emb.0.0", "add_embedding.linear_2": "label_emb.0.2"}
 _SDXL_KEYS = {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}
 
+# The start of a key, the start of a pipeline's name, and what that layout is called.
+_UNREAD_LAYOUTS = [
+    (r"lora_unet_joint_blocks_", ("StableDiffusion3",), "kohya's layout for Stable Diffusion 3"),
+    (r"diffusion_model\.(double|single)_blocks\.", ("FluxPipeline", "FluxKontext"), "ai-toolkit's layout for FLUX.1"),
+    (r"lora_te2_encoder_block", ("FluxPipeline", "FluxKontext"), "OneTrainer's layout with a LoRA on T5"),
+    (r"diffusion_model\..*\.alpha$", ("Flux2",), "OneTrainer's layout for ComfyUI"),
+    (r"diffusion_model\..*\.attention\.qkv\.", ("ZImage",), "ComfyUI's own layout for Z-Image, with joined attention"),
+]
 _PEFT_CONFIG = "adapter_config.json"
 _PEFT_PREFIX = "base_model.model."
 
@@ -172,6 +181,10 @@ def _read_file(file: Path, model: DiffusionModel) -> tuple[Weights, dict[str, fl
     tensors, metadata = read_tensors(file)
     if not tensors or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
         raise InputError(f"{file} is not a LoRA")
+    for pattern, pipeline, layout in _UNREAD_LAYOUTS:
+        if model.family.pipeline.startswith(pipeline) and any(re.match(pattern, key) for key in tensors):
+            raise InputError(f"{file} is in {layout}, which is not supported; save it in diffusers' layout")
+    tensors = _with_dotted_names(tensors, model)
     network = file.parent.name if file.parent.name in model.networks else model.denoiser.name
     with loading(f"the LoRA {file}"):
         settings = json.loads(metadata.get("lora_adapter_metadata", "{}"))
@@ -190,6 +203,16 @@ def _read_file(file: Path, model: DiffusionModel) -> tuple[Weights, dict[str, fl
         alphas[stem] = _configured_alpha(stem, len(down), settings) if stated is None else float(stated)
     _refuse_unused(sorted(named.keys() - factors.keys() - {f"{stem}.alpha" for stem in alphas}), file)
     return factors, alphas
+
+
+def _with_dotted_names(tensors: Weights, model: DiffusionModel) -> Weights:
+    """OneTrainer writes diffusers' names with underscores, after `lora_transformer_`."""
+    names = [name for name, _ in model.denoiser.network.named_modules()]
+    dotted_names = {f"lora_transformer_{name.replace('.', '_')}": f"transformer.{name}" for name in names}
+    parts = [key.partition(".") for key in tensors]
+    if not all(stem in dotted_names for stem, _, _ in parts):
+        return tensors
+    return {f"{dotted_names[stem]}.{ending}": tensors[f"{stem}.{ending}"] for stem, _, ending in parts}
 
 
 def _has_own_names(tensors: Weights, model: DiffusionModel, network: str) -> bool:

@@ -1,6 +1,6 @@
 """The weights that train: which ones the `unet` section chooses, and copies of them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -59,13 +59,17 @@ def _ensure_lora(model: DiffusionModel, name: str, config: LoraConfig) -> None:
     loaded = lora_shapes(network)
     if not loaded:
         targets = config.targets if "targets" in config.model_fields_set else model.family.lora_targets
-        layers = matching_layers(network, TEXT_TARGETS if name in model.text else targets)
+        layers = _target_layers(model, name, TEXT_TARGETS if name in model.text else targets)
         add_lora(network, dict.fromkeys(layers, LoraShape(config.rank, config.alpha or config.rank)))
         return
     ranks = sorted({shape.rank for shape in loaded.values()})
     given = config.model_fields_set if name not in model.text else set()
     has_another_rank = "rank" in given and config.rank not in ranks
-    has_other_targets = "targets" in given and matching_layers(network, config.targets) != sorted(loaded)
+    has_other_targets = "targets" in given and not (
+        set(_target_layers(model, name, config.targets))
+        <= loaded.keys()
+        <= set(matching_layers(network, config.targets))
+    )
     if has_another_rank or has_other_targets:
         raise InputError(
             f"unet.lora must match the loaded LoRA, which has rank {' and '.join(map(str, ranks))} on {len(loaded)} "
@@ -73,6 +77,11 @@ def _ensure_lora(model: DiffusionModel, name: str, config: LoraConfig) -> None:
         )
     if config.alpha:
         change_alpha(network, config.alpha)
+
+
+def _target_layers(model: DiffusionModel, name: str, targets: Sequence[str]) -> list[str]:
+    left_out = tuple(model.family.unadapted) if targets == "all" else ()
+    return [layer for layer in matching_layers(model.networks[name], targets) if not layer.startswith(left_out)]
 
 
 class WeightCopy:

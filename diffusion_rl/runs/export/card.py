@@ -1,6 +1,5 @@
 """An export's README.md: a model card, with the YAML head that the Hugging Face Hub reads."""
 
-import shlex
 import shutil
 from collections.abc import Sequence
 from functools import cache
@@ -11,25 +10,20 @@ import diffusers
 import jinja2
 from huggingface_hub import ModelCardData
 
-from diffusion_rl.config.base import is_safetensors
 from diffusion_rl.config.data import PromptsConfig, ShapesConfig
 from diffusion_rl.config.stage import RunConfig
 from diffusion_rl.config.trainers import RewardedSettings
 from diffusion_rl.data.prompts import BUILT_IN
 from diffusion_rl.evaluation.best import Row, describe_choice, looks_by_step
-from diffusion_rl.io.hub import Repository
 from diffusion_rl.models.model import DiffusionModel
-from diffusion_rl.models.schedulers import is_flow
-from diffusion_rl.models.source import SingleFile
-from diffusion_rl.models.weights import files
 from diffusion_rl.models.weights.delta import Weights, is_lora, is_token
+from diffusion_rl.models.weights.files import KOHYA_FILE, LORA_FILE
 from diffusion_rl.runs import layout
 from diffusion_rl.runs.export.files import has_pipeline, read_manifest
-from diffusion_rl.runs.export.public import markdown, public, python, trigger_words
+from diffusion_rl.runs.export.public import markdown, public, trigger_words
+from diffusion_rl.runs.export.snippet import snippet
 from diffusion_rl.runs.history import drift_of, gain_of, named_gains
 from diffusion_rl.runs.previews import Sample
-
-_DTYPE = "dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32"
 
 
 class _Picture(NamedTuple):
@@ -68,6 +62,7 @@ def write_card(
         scale=scale,
         words=words,
         pictures=pictures,
+        comfy_file=_comfy_file(export, model),
         no_prompt="not published" if model.reads_text else "none",
         choice=describe_choice(metrics, step, config.max_kid),
         gain=gain_of(look),
@@ -86,6 +81,12 @@ def _may_show_prompts(config: RunConfig) -> bool:
     if isinstance(data, PromptsConfig):
         return data.source is None or (data.source in BUILT_IN and not data.changed("nouns", "activities"))
     return bool(getattr(data, "caption", None) or getattr(config.trainer, "templates", None))
+
+
+def _comfy_file(export: Path, model: DiffusionModel) -> str | None:
+    """The LoRA that ComfyUI reads. It does not know diffusers' names for a UNet's attention."""
+    name = KOHYA_FILE if model.family.kohya_prefixes else LORA_FILE
+    return name if (export / name).exists() and model.codec.has_latents else None
 
 
 @cache
@@ -143,152 +144,6 @@ def _example_prompt(config: RunConfig, words: list[str], pictures: list[_Picture
         return known[0] if known else "a photo"
     triggered = [prompt for prompt in known if any(word in prompt for word in words)]
     return triggered[0] if triggered else ", ".join(words)
-
-
-class Snippet(NamedTuple):
-    language: str
-    code: str
-
-
-def snippet(export: Path, config: RunConfig, model: DiffusionModel, prompt: str) -> Snippet:
-    """Stock diffusers where it has a pipeline for the model, and otherwise this package's command."""
-    if not hasattr(diffusers, model.family.pipeline):
-        return Snippet("sh", _command(model, prompt))
-    imports = ["import diffusers", "import torch"]
-    if len(model.text) > 1 and files.embedding_files(export):
-        imports.append("from safetensors.torch import load_file")
-    lines = [
-        *imports,
-        "",
-        'export = "."  # the folder that holds this file',
-        *([_DTYPE] if model.family.needs_bf16 else []),
-        *_pipeline(export, config, model),
-        *_scheduler(export, model),
-        *_frozen_loras(export, config),
-        *_adapters(export, model),
-        'pipeline.to("cuda" if torch.cuda.is_available() else "cpu")',
-        "",
-        f"image = pipeline({', '.join(_arguments(config, model, prompt))}).images[0]",
-        'image.save("image.png")',
-    ]
-    return Snippet("python", "\n".join(lines))
-
-
-def _command(model: DiffusionModel, prompt: str) -> str:
-    words = ["diffusion-rl", "sample", "."]
-    if model.embedding_dim:
-        words += ["--image", "picture.png" if model.family.settings.get("image_encoder") else "embeddings.npy"]
-    elif model.reads_text:
-        words.append(f"--prompt={prompt}")
-    return shlex.join(words)
-
-
-def _pipeline(export: Path, config: RunConfig, model: DiffusionModel) -> list[str]:
-    arguments = ["dtype=dtype"] if model.family.needs_bf16 else []
-    if has_pipeline(export):
-        kind = "DiffusionPipeline" if model.reads_text else "DDIMPipeline"
-        return [f"pipeline = diffusers.{kind}.from_pretrained({', '.join(['export', *arguments])})"]
-
-    lines = [_location("base", config.model.pretrained or "")]
-    if config.model.revision:
-        arguments.append(f"revision={python(config.model.revision)}")
-    if config.model.variant:
-        arguments.append(f"variant={python(config.model.variant)}")
-    if not config.model.t5:
-        arguments += ["text_encoder_3=None", "tokenizer_3=None"]
-    source = model.source
-    configs = "base"
-    if isinstance(source, SingleFile):
-        configs = "configs"
-        lines.append(_location(configs, source.name))
-    if config.model.vae:
-        lines += _replacement_vae(config.model.vae, configs, model)
-        arguments.append("vae=vae")
-
-    loader = "DiffusionPipeline.from_pretrained(base"
-    if isinstance(source, SingleFile) and source.holds(type(model.codec), "vae"):
-        loader = f"{model.family.pipeline}.from_single_file(base, config=configs"
-    elif isinstance(source, SingleFile):
-        name, kind = model.denoiser.name, type(model.denoiser.network).__name__.removeprefix("FSDP")
-        options = f'config=configs, subfolder="{name}"' + (", dtype=dtype" if model.family.needs_bf16 else "")
-        lines.append(f"{name} = diffusers.{kind}.from_single_file(base, {options})")
-        loader = f"DiffusionPipeline.from_pretrained(configs, {name}={name}"
-    return [*lines, f"pipeline = diffusers.{', '.join([loader, *arguments])})"]
-
-
-def _location(variable: str, location: str) -> str:
-    kind = "file" if Path(location).is_file() else "folder"
-    remark = f"  # a local {kind}: put its path here" if Path(location).exists() else ""
-    return f"{variable} = {python(public(location))}{remark}"
-
-
-def _replacement_vae(location: str, configs: str, model: DiffusionModel) -> list[str]:
-    kind = f"diffusers.{type(model.networks['vae']).__name__}"
-    if is_safetensors(location):
-        loader = f'from_single_file(vae, config={configs}, subfolder="vae")'
-    elif Repository(location).local_path("config.json"):
-        loader = "from_pretrained(vae)"
-    else:
-        loader = 'from_pretrained(vae, subfolder="vae")'
-    return [_location("vae", location), f"vae = {kind}.{loader}"]
-
-
-def _frozen_loras(export: Path, config: RunConfig) -> list[str]:
-    lines = []
-    for lora in [] if has_pipeline(export) else config.model.loras:
-        lines += [
-            _location("lora", lora.path),
-            "pipeline.load_lora_weights(lora)",
-            f"pipeline.fuse_lora(lora_scale={lora.scale})",
-            "pipeline.unload_lora_weights()",
-        ]
-    return lines
-
-
-def _scheduler(export: Path, model: DiffusionModel) -> list[str]:
-    if is_flow(model.scheduler_config):
-        kind = "diffusers.FlowMatchEulerDiscreteScheduler"
-        clipping = ""
-    else:
-        kind = "diffusers.DDIMScheduler"
-        clipping = f", clip_sample={model.scheduler_config.get('clip_sample', True)}"
-    if (export / "scheduler").exists():
-        return [f'pipeline.scheduler = {kind}.from_pretrained(export, subfolder="scheduler"{clipping})']
-    return [f"pipeline.scheduler = {kind}.from_config(pipeline.scheduler.config{clipping})"]
-
-
-def _adapters(export: Path, model: DiffusionModel) -> list[str]:
-    lines = []
-    if model.family.loads_lora and (export / files.LORA_FILE).exists():
-        lines.append(f'pipeline.load_lora_weights(export, weight_name="{files.LORA_FILE}")')
-    for path in files.embedding_files(export):
-        if len(model.text) == 1:
-            lines.append(f'pipeline.load_textual_inversion(export, weight_name="{path.name}")')
-            continue
-        placeholder = python(next(iter(files.read_embedding(path))).split(".", 2)[2])
-        lines.append(f'vectors = load_file(f"{{export}}/{path.name}")')
-        for key, suffix in (("clip_l", ""), ("clip_g", "_2")):
-            encoder = f"pipeline.tokenizer{suffix}, pipeline.text_encoder{suffix}"
-            lines.append(f'pipeline.load_textual_inversion(vectors["{key}"], {placeholder}, {encoder})')
-    return lines
-
-
-def _arguments(config: RunConfig, model: DiffusionModel, prompt: str) -> list[str]:
-    sample = config.evaluation_sample
-    steps = f"num_inference_steps={sample.steps}"
-    if not model.reads_text:
-        return [steps, "use_clipped_model_output=True"]
-
-    guidance = model.family.guidance
-    negative_prompt = python(public(sample.negative_prompt)) if sample.negative_prompt else ""
-    arguments = [f"prompt={python(prompt)}", steps, *guidance.stock_arguments(guidance.scale(sample), negative_prompt)]
-    if sample.eta and not is_flow(model.scheduler_config):
-        arguments.append(f"eta={sample.eta}")
-    if size := model.configured_size:
-        arguments += [f"height={size.height}", f"width={size.width}"]
-    if config.model.changed("t5_tokens"):
-        arguments.append(f"max_sequence_length={config.model.t5_tokens}")
-    return arguments
 
 
 def open_card_with(export: Path, before_and_after: Path) -> None:

@@ -47,9 +47,10 @@ def write_export(
     if raw and not all(map(is_whole, raw)):
         (folder / "raw").mkdir()
         _write_adapters(model, delta | raw, folder / "raw")
-    if has_lora and config.unet.lora and config.unet.lora.kohya_export:
+    declines_kohya = config.unet.lora and config.unet.lora.kohya_export is False
+    if has_lora and model.family.kohya_prefixes and not declines_kohya:
         metadata = kohya_metadata(config, model, delta, step)
-        files.write_kohya(delta, model.family.kohya_prefixes, metadata, folder / "kohya" / "lora.safetensors")
+        files.write_kohya(delta, model.family.kohya_prefixes, metadata, folder / files.KOHYA_FILE)
     manifest = {
         "format_version": FORMAT_VERSION,
         "step": step,

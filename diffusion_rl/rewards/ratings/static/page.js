@@ -125,7 +125,7 @@ function showStanding() {
     : "No round has been sent yet.";
   element("agreement").textContent =
     state.agreement === null
-      ? `It starts to learn once you have seen ${state.first_ratings} pictures and liked at least one.`
+      ? `It starts to learn once you have seen ${state.first_ratings} pictures, and liked some of one prompt but not all.`
       : `Shown one picture that you liked and one that you did not, it picks yours ${Math.round(100 * state.agreement)}% of the time. Guessing gives 50%.`;
 
   element("previews").hidden = state.preview_step === null;
