@@ -8,6 +8,7 @@ from typing import Any
 from diffusion_rl.config.base import EXPORT_MANIFEST
 from diffusion_rl.config.data import FolderConfig, ImagesConfig
 from diffusion_rl.config.stage import RunConfig, Stage, UsualRate
+from diffusion_rl.config.trainers import RewardBackpropConfig
 from diffusion_rl.runs.layout import (
     CHECKPOINT_INDEX,
     COMPONENT,
@@ -53,6 +54,11 @@ def with_stored_behaviour(stage: Stage, saved: RunConfig) -> Stage:
     stage = stage.model_copy(update={"model": stage.model.with_defaults(few_steps=saved.model.few_steps)})
     if isinstance(stage.train.lr, UsualRate):
         stage = stage.model_copy(update={"train": stage.train.model_copy(update={"lr": saved.train.lr})})
+    if isinstance(stage.trainer, RewardBackpropConfig) and isinstance(saved.trainer, RewardBackpropConfig):
+        trainer = stage.trainer.with_defaults(
+            normalize_gradient=saved.trainer.normalize_gradient, random_step=saved.trainer.random_step
+        )
+        stage = stage.model_copy(update={"trainer": trainer})
     if stage.evaluate and saved.evaluate:
         sampler = stage.evaluate.sample
         if sampler.eta is None:

@@ -199,5 +199,7 @@ def watch_interval(watch: Watch, trainer: RewardedTrainer, total_updates: int) -
     passes = len(watch) * sampler.passes_for(sampler.steps) / _passes_per_update(trainer)
     # Scoring may be the dearest part, so the rewards' queries are held to the same share.
     queries = len(watch) / trainer.samples_per_update() if watch.trained.names else 0
-    halfway = total_updates / 2  # so that even a short run has a step to fall back on
-    return math.ceil(min(max(passes, queries) / _WATCH_SHARE_OF_TIME, halfway))
+    affordable = max(passes, queries) / _WATCH_SHARE_OF_TIME
+    # A run needs steps to fall back on: five, unless that adds over a quarter to its scores, and at least one.
+    longest = min(max(total_updates / 5, 4 * queries), total_updates / 2)
+    return math.ceil(min(affordable, longest))
