@@ -15,7 +15,7 @@ from diffusion_rl.config.stage import Config, merge
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import atomic
 from diffusion_rl.models.few_steps import few_steps_of
-from diffusion_rl.models.loading import open_source
+from diffusion_rl.models.loading import open_source, supported_pipeline
 from diffusion_rl.runs.folder import RunFolder
 
 _SENTENCE_MODEL = "google/siglip-base-patch16-224"
@@ -117,7 +117,7 @@ def _family_settings(request: SteerRequest) -> dict[str, Any]:
             apply_override(raw, assignment)
     model = validate(ModelConfig, raw["model"], "steer", "model")
     source = open_source(model)
-    pipeline = source.index().get("_class_name")
+    pipeline = supported_pipeline(source)
     if pipeline not in _BY_PIPELINE:
         return _PIXELS
     if not request.prompts:

@@ -35,20 +35,11 @@ from diffusion_rl.diffusion_rl.config.trainer_kinds import (
     Epoch,
     ImageTrainerSettings,
     PolicySettings,
+    RandomStepConfig,
     RewardedSettings,
     SupervisedSettings,
+    WindowConfig,
 )
-
-
-class WindowConfig(Section):
-    """The few steps in which a group's samples differ, and which are trained."""
-
-    size: Count = key(1, "Steps in the window.")
-    earliest: Natural = key(0, "Each group's window starts at a random step from this one, counted from 0...")
-    latest: Natural | None = key(None, "...to this one. Default: the last start that fits.")
-    tail_steps: Natural | None = key(
-        None, "Finish the image in at most so many steps after the window; 0 suits a window that ends almost clean."
-    )
 
 
 class DDPOConfig(PolicySettings):
@@ -183,17 +174,6 @@ class NFTConfig(PolicySettings):
         return "nft would blur it, because it trains on freshly noised pictures; use branch or critic"
 
 
-class RandomStepConfig(Section):
-    """The sampler steps at which an image may stop, counted from 0 at the noisiest."""
-
-    earliest: Natural = key(1, "The first step that may be chosen.")
-    latest: Natural | None = key(None, "The last step that may be chosen. Default: the sampler's last.")
-
-    def bounds(self, steps: int) -> tuple[int, int]:
-        earliest = self.earliest if self.changed("earliest") else min(1, steps - 1)
-        return earliest, steps - 1 if self.latest is None else self.latest
-
-
 class RewardBackpropConfig(RewardedSettings):
     """Gradients of the reward through the VAE and the sampler (DRaFT, AlignProp and ReFL)."""
 
@@ -204,10 +184,10 @@ class RewardBackpropConfig(RewardedSettings):
     min_last_steps: Count | None = key(None, "Draw each update's number from this up to `last_steps` (AlignProp).")
     repeats: Natural = key(0, "Noise the finished image and take the last step again this often (DRaFT-LV).", le=100)
     random_step: RandomStepConfig | None = key(
-        None, "Instead, score each image's estimate at a random step (ReFL). Default: yes, if no other way is named."
+        None, "Instead, score the estimate at a random step (ReFL). Default: yes, normalised, if no way is named."
     )
     normalize_gradient: bool = key(
-        True, "Give every image's gradient the same length, so that the reward's scale does not matter."
+        False, "Give every image's gradient the same length, so that the reward's scale does not matter."
     )
     hinge: float | None = key(None, "An image whose reward is above this is pushed no further.", resumable=True)
     anchor_weight: NonNegative = key(0.5, ANCHOR_WEIGHT, resumable=True)
@@ -220,7 +200,9 @@ class RewardBackpropConfig(RewardedSettings):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if not self.model_fields_set & {"last_steps", "min_last_steps", "repeats", "random_step"}:
-            vars(self).update(random_step=RandomStepConfig())  # the last step alone hardly changes a picture
+            # The last step alone hardly changes a picture, and nor does a small reward against the anchor.
+            normalize = self.with_defaults(normalize_gradient=True).normalize_gradient
+            vars(self).update(random_step=RandomStepConfig(), normalize_gradient=normalize)
         if self.random_step:
             self.refuse("last_steps", "min_last_steps", "repeats", because="random_step trains one step")
         if self.min_last_steps and self.min_last_steps > self.last_steps:

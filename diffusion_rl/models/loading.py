@@ -67,7 +67,9 @@ def fitted_to_model(stage: Staged) -> Staged:
     if stage.unet.architecture:
         stage.model.refuse("few_steps", because="the model is new")
         return stage
-    return with_own_steps(stage, few_steps_of(stage.model, open_source(stage.model)))
+    source = open_source(stage.model)
+    supported_pipeline(source)
+    return with_own_steps(stage, few_steps_of(stage.model, source))
 
 
 def _fingerprints(config: ModelConfig, model: DiffusionModel) -> dict[str, str]:
@@ -116,12 +118,17 @@ def _build(config: Sections) -> DiffusionModel:
         return pixel.build(architecture, config)
 
 
-def _load_pretrained(config: Sections) -> DiffusionModel:
-    source = open_source(config.model)
+def supported_pipeline(source: Source) -> str:
     pipeline = source.index().get("_class_name")
     if pipeline not in _FAMILIES:
         stock = ", ".join(name for name in _FAMILIES if name.endswith("Pipeline"))
         raise InputError(f"model.pretrained: {source.name} is a {pipeline}, which is not supported; these are: {stock}")
+    return str(pipeline)
+
+
+def _load_pretrained(config: Sections) -> DiffusionModel:
+    source = open_source(config.model)
+    pipeline = supported_pipeline(source)
     if source.replacement_vae and not source.has("vae"):
         raise InputError("model.vae has no effect, because the model works on pixels")
     return replace(_FAMILIES[pipeline](source, config), source=source)

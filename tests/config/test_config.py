@@ -204,7 +204,8 @@ def test_a_change_that_no_stage_would_take_is_refused():
 
 def test_starters_are_listed_printed_and_suggested(capsys):
     assert main(["starter"]) == 0
-    assert capsys.readouterr().out.split() == sorted(path.stem for path in SHIPPED)
+    entries = [line.split() for line in capsys.readouterr().out.splitlines() if line and not line.startswith("#")]
+    assert sorted(name for name, *description in entries if description) == sorted(path.stem for path in SHIPPED)
     assert main(["starter", "rl_small"]) == 0
     Path("mine.json").write_text(capsys.readouterr().out)
     assert load_config("mine.json") == load_config("rl_small")

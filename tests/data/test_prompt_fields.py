@@ -125,7 +125,7 @@ def test_the_http_reward_sends_images_prompts_fields_and_its_key(monkeypatch):
     [
         (b"<html>", "after 1 tries: a reply that is not in the expected form"),
         (b'{"rewards": [1, 2]}', 'must answer {"scores"'),
-        (b'{"scores": [1, null]}', 'must answer {"scores"'),
+        (b'{"scores": [1, null]}', 'None for the prompt "a dog"'),
         (b'{"scores": [1]}', "for 2 images"),
         (b'{"scores": [1, NaN]}', "NaN"),
     ],

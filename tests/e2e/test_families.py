@@ -124,7 +124,7 @@ def test_new_models_sample_alike_from_the_run_and_the_export(make, pictures, fam
     given = {"new_text": ["--prompt", "a cat"], "cascade": ["--image", f"{pictures}/000.png"]}.get(family, [])
     for source, output in ((run, "a"), (run / "export", "b")):
         assert main(["sample", str(source), "--count", "2", "--output", output, *given]) == 0
-    first, second = ([Image.open(path).tobytes() for path in sorted(Path(x).iterdir())] for x in "ab")
+    first, second = ([Image.open(path).tobytes() for path in sorted(Path(x).glob("*.png"))] for x in "ab")
     assert first == second
     assert len(set(first)) > 1
 

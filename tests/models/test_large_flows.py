@@ -64,7 +64,7 @@ def test_our_sampler_gives_the_stock_image(make, built, family, size):
 def test_each_trainer_resumes_exactly_and_exports_our_image(make, built, family, trainer):
     guidance = {"guidance_scale": 2.5} | ({} if family == "flux" else {"negative_prompt": "a dog"})
     raw = make(trainer, family, sample=guidance | {"steps": 2}, train={"max_steps": 2, "batch_size": 2, "lr": 0.05})
-    if "samples_per_epoch" in raw["trainer"]:
+    if "samples_per_epoch" in raw["trainer"] and trainer != "critic":
         raw["trainer"] |= {"samples_per_epoch": 4, "group_size": 2}
     if "prompts" in raw["data"]:
         raw["data"]["prompts"] = ["a photo"]

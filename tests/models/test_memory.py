@@ -213,7 +213,7 @@ def test_a_trial_times_whole_rollouts_and_finds_what_check_cannot(make, monkeypa
     [
         ("ddpo", {}, True, False, torch.float16),
         ("ddpo", {"train": {"batch_size": 8}}, True, False, torch.bfloat16),
-        ("ddpo", {}, True, True, torch.bfloat16),
+        ("ddpo", {}, True, True, torch.float32),
         ("sft", {}, True, False, torch.bfloat16),
         ("sft", {}, False, False, torch.float16),
         ("sft", {}, False, True, torch.float32),
@@ -222,7 +222,7 @@ def test_a_trial_times_whole_rollouts_and_finds_what_check_cannot(make, monkeypa
 def test_the_precision_that_a_gpu_gets(make, monkeypatch, kind, sections, has_bf16, needs_range, expected):
     config = parse(make(kind, **sections))
     monkeypatch.setattr(precision, "has_bf16", lambda _: has_bf16)
-    needs_digits = config.trainer.avoids_bf16(config)
+    needs_digits = config.trainer.avoids_bf16(config, has_fp16=not needs_range)
     assert precision.choose_dtype("auto", torch.device("cuda"), needs_range, needs_digits) == expected
 
 
@@ -232,7 +232,9 @@ def test_rounding_is_warned_of_or_cannot_clip(make, monkeypatch, caplog, batch_s
     monkeypatch.setattr(DiffusionModel, "forward", lambda *x: forward(*x) + 0.02 * torch.is_grad_enabled())
     run = train(make("ddpo", "pixel", train={"batch_size": batch_size, "max_steps": 2}))
     assert column(run, "ratio_deviation")[0] > 1e-4
-    assert (column(run, "clip_fraction")[0] > 0.1) == ("on rounding alone" in caplog.text) == (batch_size == 4)
+    assert (
+        (column(run, "clip_fraction")[0] > 0.1) == ("probably because of rounding" in caplog.text) == (batch_size == 4)
+    )
 
 
 def test_a_gpu_that_torch_cannot_use_is_loud(monkeypatch, caplog):

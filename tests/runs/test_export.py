@@ -145,7 +145,7 @@ def test_bad_requests_write_nothing(three_stages, capsys):
         ([RELEASED, "--set", "unet.lora.kohya_export=true"], "has no unet.lora"),
     ]:
         assert message in refusal(capsys, *arguments, "--output", "out")
-    for flag, value in [("--scale", "-0.1"), ("--scale", "nan"), ("--scale", "50"), ("--step", "last")]:
+    for flag, value in [("--scale", "-50"), ("--scale", "nan"), ("--scale", "50"), ("--step", "last")]:
         with pytest.raises(SystemExit, match="2"):
             main(["export", str(RELEASED), "--output", "out", flag, value])
     assert not Path("out").exists()

@@ -66,6 +66,7 @@ def test_a_folder_that_is_no_run_is_left_alone(quick, capsys, flags):
 def test_no_input_may_lie_where_the_run_writes(quick, capsys, finished, sections, message):
     shutil.copytree(finished, "run")
     plant("run/mine.txt")
+    plant("run/export/x.safetensors")
     os.symlink("run/samples", "link")
     assert_refused_untouched(merge(quick, sections), ["--overwrite"], message, capsys)
 
@@ -84,7 +85,7 @@ def finished(quick, _finished_once, tmp_path_factory):
 
 
 def test_a_run_that_cannot_start_leaves_no_folder(quick, capsys):
-    assert_refused_untouched(merge(quick, {"output_dir": "a/b", "data": {"path": "no"}}), [], "not a folder", capsys)
+    assert_refused_untouched(merge(quick, {"output_dir": "a/b", "data": {"path": "no"}}), [], "does not exist", capsys)
 
 
 def test_a_finished_run_without_checkpoints_is_not_trained_again(quick, finished, capsys):

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from diffusion_rl import InputError
+from diffusion_rl.errors import RewardError
 from diffusion_rl.functional.randomness import generators_for, normal
 from diffusion_rl.trainers.rollouts import Advantages
 from tests import plugins
@@ -125,9 +126,10 @@ def test_the_kl_term_limits_drift(make):
 
 
 def test_constant_rewards_teach_nothing(make, caplog):
-    run = train(make("ddpo", "pixel", trainer={"rewards": [{"type": "tests.plugins:constant"}]}))
-    assert column(run, "grad_norm") == [0, 0, 0]
-    assert "all equal" in caplog.text
+    with pytest.raises(RewardError, match="gave the same score to all pictures"):
+        train(make("ddpo", "pixel", trainer={"rewards": [{"type": "tests.plugins:constant"}]}))
+    assert column("run", "grad_norm") == [0, 0, 0]
+    assert "all alike" in caplog.text
 
 
 def test_normalised_rewards_ignore_scale(make):

@@ -156,7 +156,7 @@ def test_checkpointing_the_vae_and_the_reward_keeps_the_gradient(make, built):
 
 def test_the_hinge_leaves_good_images_alone(make):
     def terms(**options):
-        trainer, parameters = moved(make("reward_backprop", trainer={"anchor_weight": 0} | options))
+        trainer, parameters = moved(make("reward_backprop", trainer={"anchor_weight": 0, "last_steps": 1} | options))
         return trainer.loss(first_batch(trainer)), parameters
 
     rewards = terms()[0]["reward/mean"].detach()
@@ -188,7 +188,7 @@ def test_trained_steps_are_drawn_within_their_bounds(make):
 
 def test_each_reward_is_weighted_and_logged(make):
     rewards = [{"type": "tests.plugins:smooth_redness", "weight": 3}, {"type": "tests.plugins:SmoothFlaky"}]
-    trainer, _ = moved(make("reward_backprop", trainer={"rewards": rewards, "anchor_weight": 2}))
+    trainer, _ = moved(make("reward_backprop", trainer={"rewards": rewards, "anchor_weight": 2, "last_steps": 1}))
     batch = first_batch(trainer)
     terms = trainer.loss(batch)
     assert_close(terms["reward/mean"], 3 * terms["reward/smooth_redness"] + terms["reward/SmoothFlaky"])
@@ -257,3 +257,11 @@ def test_a_normalised_gradient_ignores_each_images_scale_and_still_raises_the_re
     uneven = train(raw, trainer={"rewards": [{"type": f"{__name__}:unevenly_scaled_redness"}]})
     assert_same(weights(uneven), weights(even), 1e-5)
     assert column(even, "eval/reward_gain")[-1] > 3 * column(even, "eval/reward_gain_stderr")[-1] > 0
+
+
+def test_a_config_that_names_no_method_trains_at_random_steps_and_a_stored_run_keeps_its_own(make):
+    raw = make("reward_backprop", train={"max_steps": 2})
+    assert parse(raw).trainer.random_step
+    assert parse(raw).trainer.normalize_gradient
+    train(raw, trainer={"last_steps": 1}, train={"max_steps": 1})
+    assert_same_run(train(raw, resume=True), train(raw, trainer={"last_steps": 1}, output_dir="unbroken"))

@@ -79,7 +79,7 @@ def test_loss_aware_sampling_is_importance_weighted(make):
     assert_close(aware.loss(batch)["loss"] * 1000 * probability, plain.loss(batch)["loss"])
 
 
-def test_class_images_are_drawn_once_and_trained_on_with_their_prompt(make, caplog):
+def test_class_images_are_drawn_once_and_trained_on_with_their_prompt(make):
     picture(0).save(write_pictures("class", 0) / "mine.png")
 
     def losses(**changes):
@@ -92,10 +92,13 @@ def test_class_images_are_drawn_once_and_trained_on_with_their_prompt(make, capl
     assert_close(losses(weight=3)["loss"] - once["loss"], 2 * once["prior_loss"])
     assert len(written) == 3
     assert written == {path: path.stat().st_mtime_ns for path in Path("class").iterdir()}
-    for other in (losses(prompt="a bird"), losses(path=str(write_pictures("other", 3, first=5)))):
-        assert not torch.allclose(other["prior_loss"], once["prior_loss"])
-        assert_close(other["loss"] - other["prior_loss"], once["loss"] - once["prior_loss"])
-    assert caplog.text.count("were drawn for") == caplog.text.count('for "a dog", and not for "a bird"') == 1
+    own = str(write_pictures("other", 3, first=5))
+    dogs, birds = losses(path=own), losses(path=own, prompt="a bird")
+    for one, other in ((once, dogs), (dogs, birds)):
+        assert not torch.allclose(other["prior_loss"], one["prior_loss"])
+        assert_close(other["loss"] - other["prior_loss"], one["loss"] - one["prior_loss"])
+    with pytest.raises(InputError, match='for "a dog", and not for "a bird"'):
+        losses(prompt="a bird")
 
 
 def test_the_latent_cache_is_keyed_on_content_and_settings(make):

@@ -91,7 +91,7 @@ def test_a_plugin_ranks_checkpoints_and_declares_what_may_change(make, monkeypat
     raw["train"] |= {"export_best": True, "optimizer": "SGD", "lr": 1.5, "max_grad_norm": False}
     run = train(raw)
     assert '"step": 0' in (run / "export/diffusion_rl.json").read_text()
-    train(raw, resume=True, trainer={"strength": 2})
+    train(raw, resume=True, trainer={"strength": 2}, train={"max_steps": 4})
     with pytest.raises(InputError, match=r"trainer\.target was"):
         train(raw, resume=True, trainer={"target": 2})
     with pytest.raises(InputError, match="exporting the best checkpoint"):

@@ -9,6 +9,7 @@ from diffusion_rl.config.base import (
     Count,
     Images,
     Location,
+    Natural,
     NonNegative,
     Off,
     Positive,
@@ -234,6 +235,28 @@ class PolicySettings(RewardedSettings):
 
     def epoch(self, stage: Sections) -> Epoch:
         return Epoch(self.samples_per_epoch, self.inner_epochs)
+
+
+class WindowConfig(Section):
+    """The few steps in which a group's samples differ, and which are trained."""
+
+    size: Count = key(1, "Steps in the window.")
+    earliest: Natural = key(0, "Each group's window starts at a random step from this one, counted from 0...")
+    latest: Natural | None = key(None, "...to this one. Default: the last start that fits.")
+    tail_steps: Natural | None = key(
+        None, "Finish the image in at most so many steps after the window; 0 suits a window that ends almost clean."
+    )
+
+
+class RandomStepConfig(Section):
+    """The sampler steps at which an image may stop, counted from 0 at the noisiest."""
+
+    earliest: Natural = key(1, "The first step that may be chosen.")
+    latest: Natural | None = key(None, "The last step that may be chosen. Default: the sampler's last.")
+
+    def bounds(self, steps: int) -> tuple[int, int]:
+        earliest = self.earliest if self.changed("earliest") else min(1, steps - 1)
+        return earliest, steps - 1 if self.latest is None else self.latest
 
 
 class PriorConfig(Section):
