@@ -66,10 +66,10 @@ def write_pairs(folder):
             print(json.dumps({"prompt": UNTINTED_PROMPTS[item], **names}), file=metadata)
 
 
-def has_chosen_tint(images):
+def has_chosen_tint(images, tint=CHOSEN_TINT):
     tints = torch.tensor(list(mini_sd.TINTS.values()))
     nearest = torch.cosine_similarity(images.square().mean((2, 3)).sqrt()[:, None], tints, dim=2).argmax(1)
-    return nearest == list(mini_sd.TINTS).index(CHOSEN_TINT)
+    return nearest == list(mini_sd.TINTS).index(tint)
 
 
 def preferring(starter, miniature, changes):

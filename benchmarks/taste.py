@@ -1,7 +1,7 @@
 """`diffusion-rl steer` by clicks and by examples.
 
 python -m benchmarks.taste clicks frog    # on the real CIFAR model; the ratings are model-labelled
-python -m benchmarks.taste examples       # on the SD miniature
+python -m benchmarks.taste examples purple    # on the SD miniature
 """
 
 import argparse
@@ -13,7 +13,7 @@ from PIL import Image
 from torchvision.transforms.v2.functional import pil_to_tensor
 
 from benchmarks import subjects
-from benchmarks.methods import CHOSEN_TINT, has_chosen_tint
+from benchmarks.methods import has_chosen_tint
 from benchmarks.miniatures import FOLDER, Miniature
 from diffusion_rl import cli
 from diffusion_rl.functional.pictures import variety
@@ -57,12 +57,12 @@ def shapes(images):
     return images.amax(1, keepdim=True)[None]
 
 
-def examples():
-    """A dozen of the miniature's own blue bags are liked, and a dozen of its other bags are not."""
+def examples(tint):
+    """A dozen of the miniature's own bags of one tint are liked, and a dozen of its other bags are not."""
     model, folder = Miniature("sd"), FOLDER / "examples"
     shutil.rmtree(folder, ignore_errors=True)
-    drawn = model.draw([f"a {CHOSEN_TINT} bag"] * 24 + [PROMPT] * 24, seed=1)
-    is_liked = has_chosen_tint(drawn)
+    drawn = model.draw([f"a {tint} bag"] * 24 + [PROMPT] * 48, seed=1)
+    is_liked = has_chosen_tint(drawn, tint)
     for name, images in {"liked": drawn[is_liked], "disliked": drawn[24:][~is_liked[24:]]}.items():
         (folder / name).mkdir(parents=True)
         for number, image in enumerate(to_pil(images[:EXAMPLES])):
@@ -70,17 +70,17 @@ def examples():
     folders = ["--liked", folder / "liked", "--disliked", folder / "disliked", "--output", folder / "run"]
     cli.main(list(map(str, ["steer", model.path, "--prompt", PROMPT, *folders, "--set", "sample.guidance_scale=1"])))
     before, after = (model.draw([PROMPT] * HELD_OUT, export) for export in (None, folder / "run/export"))
-    shares = [has_chosen_tint(images).float().mean() for images in (before, after)]
+    shares = [has_chosen_tint(images, tint).float().mean() for images in (before, after)]
     kept = variety(shapes(after), shapes(before))
-    return f"{CHOSEN_TINT}: from {shares[0]:.0%} to {shares[1]:.0%}; variety of shapes {kept:.0%}", before, after
+    return f"{tint}: from {shares[0]:.0%} to {shares[1]:.0%}; variety of shapes {kept:.0%}", before, after
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("way", choices=["clicks", "examples"])
-    parser.add_argument("subject", nargs="?", default="frog", choices=subjects.CLASSES)
+    parser.add_argument("liked", help="a CIFAR class to click on, or the tint of the examples")
     arguments = parser.parse_args()
-    figures, before, after = clicks(arguments.subject) if arguments.way == "clicks" else examples()
+    figures, before, after = {"clicks": clicks, "examples": examples}[arguments.way](arguments.liked)
     print(figures)
     rows = {"before": grid(before[:32], 16), "after": grid(after[:32], 16)}
     save_png(labelled(rows), FOLDER / f"taste-{arguments.way}.png")
