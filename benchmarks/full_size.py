@@ -121,7 +121,10 @@ def shortened(starter, folder, small=False):
         changes |= {"trainer": {"rewards": rewards, "sample": None}, "watch": False}
     else:
         changes["data"] = {"path": str(_pictures(folder / "data")), "splits": None, "cache_dir": None, "workers": 0}
-    if "samples_per_epoch" in trainer:
+    if trainer["type"] == "critic":
+        scores = max(4, raw["sample"]["batch_size"])
+        changes["trainer"] |= {"first_scores": scores, "samples_per_epoch": scores}
+    elif "samples_per_epoch" in trainer:
         batch = max(2 * train["micro_batch_size"], raw["sample"]["batch_size"])
         updates = 1 if trainer["samples_per_epoch"] == train["batch_size"] else 2
         changes["train"]["batch_size"] = batch

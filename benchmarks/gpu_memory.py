@@ -94,6 +94,8 @@ class Unpacking(torch.autograd.Function):
 
 def quantize(block, kind_of, dtype):
     for name, layer in frozen_linear_layers(block).items():
+        if kind_of(name) is None:
+            continue
         shape = layer.weight.shape
         layer.weight = torch.nn.Parameter(
             torch.empty(int(shape.numel() * BITS[kind_of(name)] / 8), dtype=torch.uint8), False
@@ -153,6 +155,11 @@ def backward(loss):
                 waiting.setdefault(earlier, {})[slot] = result.sum_to_size(wanted.shape).to(wanted.dtype)
 
 
+def gradient_of(output, x):
+    backward(output)
+    return (torch.empty_like(x),)
+
+
 def pretending():
     stack = ExitStack()
     stack.enter_context(full_size.random_models())
@@ -163,6 +170,7 @@ def pretending():
         (torch.utils.checkpoint, "get_device_states", lambda *_: ([], [])),
         (FakeTensor, "__getitem__", lambda x, index: torch.Tensor.__getitem__(x, as_index(index))),
         (FakeTensor, "__setitem__", lambda x, index, value: torch.Tensor.__setitem__(x, as_index(index), value)),
+        (torch.autograd, "grad", gradient_of),
         (F, "scaled_dot_product_attention", efficient_attention),
         (full_size, "random_matrix", lambda shape, dtype: torch.empty(shape, dtype=dtype)),
         (full_size.StandIn, "to", move),

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from benchmarks import gpu_check
 
 
@@ -17,6 +19,13 @@ def test_it_measures_clipping_in_each_precision():
     assert [half[2], full[2], supervised[0]] == ["bfloat16", "float32", "`sft_lora`"]
     assert float(full[-1]) == 0
     assert float(supervised[3]) > 0
+
+
+@pytest.mark.long
+def test_it_runs_the_critic():
+    code, text = table("critic_sd15")
+    assert code == 0
+    assert float(text.splitlines()[-1].split("|")[4]) > 0
 
 
 def test_a_failure_is_a_row_and_an_exit_code():
