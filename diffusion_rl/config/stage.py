@@ -18,8 +18,8 @@ from diffusion_rl.config.sections import (
     Sections,
     WatchConfig,
 )
+from diffusion_rl.config.trainer_kinds import TrainerSettings
 from diffusion_rl.config.trainers import TrainerConfig
-from diffusion_rl.diffusion_rl.config.trainer_kinds import TrainerSettings
 from diffusion_rl.redaction import redact_config
 from diffusion_rl.trees import leaves
 

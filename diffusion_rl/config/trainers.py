@@ -25,7 +25,7 @@ from diffusion_rl.config.base import (
 from diffusion_rl.config.model import LoraConfig, UNetConfig
 from diffusion_rl.config.sections import SampleConfig, Sections
 from diffusion_rl.config.train import EmaConfig, LrScheduleConfig, OptimizerConfig
-from diffusion_rl.diffusion_rl.config.trainer_kinds import (
+from diffusion_rl.config.trainer_kinds import (
     ADVANTAGE_SCALE,
     ANCHOR_WEIGHT,
     DRIFT_CHECK_EVERY,

@@ -15,7 +15,7 @@ from diffusion_rl.config.base import Section
 from diffusion_rl.config.loading import validate
 from diffusion_rl.config.messages import nearest
 from diffusion_rl.config.stage import Stage
-from diffusion_rl.diffusion_rl.config.trainer_kinds import TrainerSettings
+from diffusion_rl.config.trainer_kinds import TrainerSettings
 from diffusion_rl.errors import InputError
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.model import DiffusionModel

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from diffusion_rl.diffusion_rl.config.trainer_kinds import PolicySettings
+from diffusion_rl.config.trainer_kinds import PolicySettings
 from diffusion_rl.functional import policy
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import permutation

@@ -15,10 +15,10 @@ from diffusion_rl import redaction
 from diffusion_rl.config.data import FolderConfig
 from diffusion_rl.config.model import UNetArchitecture
 from diffusion_rl.config.stage import Stage
+from diffusion_rl.config.trainer_kinds import PriorConfig, SupervisedSettings
 from diffusion_rl.config.trainers import SFTConfig
 from diffusion_rl.data.examples import Example, ImageData, by_size
 from diffusion_rl.data.loading import open_images
-from diffusion_rl.diffusion_rl.config.trainer_kinds import PriorConfig, SupervisedSettings
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.losses import denoising_loss, loss_weights, noised

@@ -12,8 +12,8 @@ from diffusion_rl import redaction
 from diffusion_rl.config.base import EXPORT_MANIFEST
 from diffusion_rl.config.data import WebDatasetConfig
 from diffusion_rl.config.stage import RunConfig, Stage
+from diffusion_rl.config.trainer_kinds import RewardedSettings
 from diffusion_rl.data.shards.dataset import check_pipes
-from diffusion_rl.diffusion_rl.config.trainer_kinds import RewardedSettings
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import seeded
 from diffusion_rl.models.loading import load_model

@@ -12,8 +12,8 @@ from huggingface_hub import ModelCardData
 
 from diffusion_rl.config.data import PromptsConfig, ShapesConfig
 from diffusion_rl.config.stage import RunConfig
+from diffusion_rl.config.trainer_kinds import RewardedSettings
 from diffusion_rl.data.prompts import BUILT_IN
-from diffusion_rl.diffusion_rl.config.trainer_kinds import RewardedSettings
 from diffusion_rl.evaluation.best import Row, describe_choice, looks_by_step
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.delta import Weights, is_lora, is_token
