@@ -6,6 +6,8 @@ import pytest
 
 from benchmarks import gpu_check
 
+pytestmark = pytest.mark.long
+
 
 def table(*arguments):
     code = gpu_check.main(["--small", *arguments])
@@ -21,7 +23,6 @@ def test_it_measures_clipping_in_each_precision():
     assert float(supervised[3]) > 0
 
 
-@pytest.mark.long
 def test_it_runs_the_critic():
     code, text = table("critic_sd15")
     assert code == 0

@@ -29,6 +29,8 @@ from tests.support.helpers import (
     write_pictures,
 )
 
+pytestmark = pytest.mark.long
+
 YAML = """
 model: {pretrained: some/model}
 data: {type: prompts, prompts: [no, a cat]}
@@ -184,7 +186,6 @@ def test_messages_name_pythons_arguments(make, three_stages):
         diffusion_rl.export(three_stages, "out", step=7)
 
 
-@pytest.mark.long
 def test_it_all_works_in_a_notebook(make):
     raw = make("critic", "pixel", sample={"previews": 1})
     cells = [

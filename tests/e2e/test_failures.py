@@ -35,6 +35,8 @@ from tests.support.helpers import (
 )
 from tests.support.manual import blocks
 
+pytestmark = pytest.mark.long
+
 
 def saved_steps():
     return Checkpoints(Path("run/checkpoints")).steps()

@@ -31,6 +31,8 @@ from tests.support.helpers import (
     write_pictures,
 )
 
+pytestmark = pytest.mark.long
+
 STOCK = ["pixel", "sd", "sdxl", "sd3"]
 FOUR_STEPS = {"steps": 4}
 PAIRS = [
@@ -39,7 +41,6 @@ PAIRS = [
 ]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(("trainer", "family"), PAIRS)
 def test_the_export_gives_the_trainers_image_in_a_stock_pipeline(make, built, trainer, family):
     raw = make(trainer, family, sample=FOUR_STEPS, train={"max_steps": 2, "lr": 0.05})

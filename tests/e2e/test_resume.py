@@ -32,6 +32,8 @@ from tests.support.helpers import (
     write_shards,
 )
 
+pytestmark = pytest.mark.long
+
 CROP = [{"type": "RandomResizedCrop", "size": 16}]
 CASES = {
     "ddpo": ("ddpo", "sd", {"trainer": {"per_prompt_stats": {"min_count": 2}, "inner_epochs": 2}}),

@@ -39,6 +39,8 @@ from tests.support.helpers import (
     write_pictures,
 )
 
+pytestmark = pytest.mark.long
+
 UNET = "unet/diffusion_pytorch_model.safetensors"
 PRIOR = {"prompt": "a dog", "path": "class", "images": 2}
 

@@ -40,6 +40,8 @@ from tests.support.helpers import (
     write_config,
 )
 
+pytestmark = pytest.mark.long
+
 
 def gradients(raw, change=lambda network: None):
     prepared = build(raw)

@@ -20,6 +20,8 @@ from diffusion_rl.training.state import Ema
 from tests.support.helpers import build, column, first_batch, pairs, parse, train
 from tests.support.tiny import LARGE_FLOWS
 
+pytestmark = pytest.mark.long
+
 aten = torch.ops.aten
 EVERYTHING = {"offset_noise": 0.1, "input_perturbation": 0.1, "timestep_sampling": "loss_aware"}
 FAST = {"group_size": 4, "window": {}, "kl_weight": 1}
@@ -67,7 +69,6 @@ def test_the_stand_in_catches_a_tensor_left_on_the_cpu():
         torch.ones(2, device="meta") * torch.ones(2)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("kind", "family", "options"),
     [
