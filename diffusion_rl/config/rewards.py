@@ -339,7 +339,7 @@ class SimilarityConfig(NetworkReward):
     may_have_gradient = True
 
     type: Literal["similarity"] = key(REQUIRED, "The mean cosine with the liked pictures, less that with the disliked.")
-    liked: Location = key(REQUIRED, "A folder of pictures to move towards. Five are enough.")
+    liked: Location = key(REQUIRED, "A folder of pictures to move towards.")
     disliked: Location | None = key(None, "A folder of pictures to move away from.")
     model: Location = key("facebook/dinov2-small", "The timm, transformers or open_clip model that gives the features.")
 
