@@ -24,7 +24,17 @@ SHAPES = json.loads(Path(__file__).with_name("shapes.json").read_text())
 STARTERS = [
     *("ddpo_aesthetic", "ddpo_aesthetic_fast", "ddpo_aesthetic_full", "ddpo_compressibility", "ddpo_alignment"),
     *("reward_backprop_aesthetic", "sft_lora", "sft_vpred", "dreambooth", "textual_inversion", "dpo_pickapic"),
-    *("critic_sd15", "critic_klein", "rl_aesthetic", "sft_sdxl", "ddpo_sdxl", "ddpo_sd3", "nft_sd3"),
+    *(
+        "critic_sd15",
+        "critic_klein",
+        "critic_klein_edit",
+        "sft_kontext",
+        "rl_aesthetic",
+        "sft_sdxl",
+        "ddpo_sdxl",
+        "ddpo_sd3",
+        "nft_sd3",
+    ),
     *(f"{kind}_{family}" for family in ("klein", "z_image", "flux", "qwen_image") for kind in ("rl", "sft")),
 ]
 _SHARED_FROM = 2e9
@@ -119,8 +129,12 @@ def shortened(starter, folder, small=False):
     if "rewards" in trainer:
         rewards = [_stand_in(entry, small) for entry in trainer["rewards"]]
         changes |= {"trainer": {"rewards": rewards, "sample": None}, "watch": False}
+        if starter.endswith("_edit"):
+            changes["data"] = {"source": str(_pictures(folder / "data") / "edits.csv")}
     else:
         changes["data"] = {"path": str(_pictures(folder / "data")), "splits": None, "cache_dir": None, "workers": 0}
+        if raw["data"].get("source_path"):
+            changes["data"]["source_path"] = str(_pictures(folder / "sources"))
     if trainer["type"] == "critic":
         scores = max(4, raw["sample"]["batch_size"])
         changes["trainer"] |= {"first_scores": scores, "samples_per_epoch": scores}
@@ -150,7 +164,7 @@ def _stand_in(entry, small):
 
 
 def _pictures(folder):
-    """A folder of captioned pictures that is one of pairs too."""
+    """A folder of captioned pictures that is one of pairs and of sources too."""
     folder.mkdir()
     for number in range(8):
         Image.effect_noise((64, 64), 64).save(folder / f"{number}.png")
@@ -158,6 +172,7 @@ def _pictures(folder):
         {"file_name": f"{n}.png", "prompt": "a picture", "chosen": f"{n}.png", "rejected": "0.png"} for n in range(8)
     ]
     (folder / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "edits.csv").write_text("prompt,source\nmake it blue,0.png\n")
     return folder
 
 

@@ -40,6 +40,8 @@ FIRST = [
     *PRECISIONS,
     Case("critic_sd15"),
     Case("critic_klein"),
+    Case("critic_klein_edit"),
+    Case("sft_kontext"),
     Case("rl_klein"),
     Case("rl_klein", compile=True),
     Case("rl_flux"),

@@ -1,15 +1,14 @@
-"""`demo_critic` on the real CIFAR model, towards a subject, from a model's yes-or-no answers.
+"""The critic on the real CIFAR model, towards a subject, from a model's yes-or-no answers.
 
-python -m benchmarks.subjects ship frog dog [--set KEY=VALUE]...
+python -m benchmarks.subjects bird ship dog [--set KEY=VALUE]...
 
 The answers are SigLIP's choice among CIFAR's ten classes. It also classes 32 held-out seeds, which a stock pipeline
 draws in 20 steps. Contrast is compared with that of the starting model's own pictures of the subject.
 """
 
 import argparse
-import json
 import time
-from functools import cache
+from functools import cache, reduce
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +17,9 @@ from safetensors.torch import load_file, save_file
 
 import diffusion_rl
 from benchmarks.miniatures import FOLDER
+from diffusion_rl.config.parsing import apply_override, read_json
+from diffusion_rl.config.stage import merge
+from diffusion_rl.config.starters import STARTER_CONFIGS
 from diffusion_rl.functional import pictures
 from diffusion_rl.io.images import grid, labelled, save_png, to_uint8
 from diffusion_rl.models.vision import load_vision
@@ -27,6 +29,12 @@ from diffusion_rl.training.environment import keep_freed_memory
 BASE = "google/ddpm-cifar10-32"
 CLASSES = ["airplane", "car", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 HELD_OUT, KNOWN = 32, 128
+# Yes-or-no answers say less than the demo's scores, so they get more of them, about better pictures, and more updates.
+RECIPE = {
+    "unet": {"lora": {"targets": "all"}},
+    "trainer": {"first_scores": 72, "samples_per_epoch": 12, "updates_per_epoch": 6, "sample": {"steps": 10}},
+    "train": {"max_steps": 66, "lr": 0.003},
+}
 asked = []
 
 
@@ -87,6 +95,21 @@ def judge(export, subject):
     return figures, images
 
 
+def config(starter, subject, folder, *changes):
+    """The starter with the rater as its reward, and with nothing else that draws or asks."""
+    task = {
+        "output_dir": str(folder),
+        "sample": {"previews": 0},
+        "trainer": {"rewards": [{"type": is_a, "options": {"subject": subject}}]},
+        "watch": False,
+        "train": {"preview_every_steps": None, "preview_every_epochs": None, "export_best": None},
+        "evaluate": None,
+    }
+    raw = reduce(merge, [task, *changes], read_json(STARTER_CONFIGS / f"{starter}.json"))
+    del raw["$schema"]
+    return raw
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("subjects", nargs="+", choices=CLASSES)
@@ -96,17 +119,12 @@ def main():
     keep_freed_memory()
     rows = {"the starting model": grid(starting_pictures()[0][:HELD_OUT], 16)}
     for subject in arguments.subjects:
-        reward = json.dumps([{"type": "__main__:is_a", "options": {"subject": subject}}])
-        folder = FOLDER / f"{arguments.name}-{subject}"
-        changes = [
-            f"trainer.rewards={reward}",
-            f"output_dir={folder}",
-            "sample.previews=0",
-            "train.preview_every_steps=null",
-        ]
+        raw = config("demo_critic", subject, FOLDER / f"{arguments.name}-{subject}", RECIPE)
+        for assignment in arguments.set:
+            apply_override(raw, assignment)
         asked.clear()
         started = time.perf_counter()
-        export = diffusion_rl.train(diffusion_rl.load_config("demo_critic", changes + arguments.set), overwrite=True)
+        export = diffusion_rl.train(raw, overwrite=True)
         seconds = time.perf_counter() - started
         figures, images = judge(export, subject)
         print(f"{subject}: {figures}; {sum(asked)} answers; {seconds:.0f} s", flush=True)

@@ -288,7 +288,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--step", type=_list_of(_step), default=[], metavar="N,N", help="kept steps, which each get a row of the grid")
     add("--scale", type=_list_of(_scale), default=[], metavar="S,S", help="likewise: 0 is the start, and 1 as trained")
     add("--prompt", **many, help="may be repeated")
-    add("--image", **many, type=_path, help="for a cascade: a picture to vary, or a .npy of embeddings")
+    add("--image", **many, type=_path, help="a picture to edit; for a cascade, one to vary, or a .npy of embeddings")
     add("--encoder", metavar="NAME", help="the vision model that embeds --image, if the cascade names none")
     add("--count", type=_positive, help="images for each prompt or picture (default: 8 in all)")
     add("--seed", type=int, default=0)

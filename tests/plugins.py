@@ -101,3 +101,9 @@ def talkative(images, prompts, **options):
     if os.getenv("TALK"):
         raise ConnectionError(f"refused {options} and {os.getenv('JUDGE_TOKEN')}")
     return brightness(images, prompts)
+
+
+@reward(differentiable=True)
+def redder(images, prompts, sources):
+    seen.append((sources, prompts))
+    return redness(images - sources, prompts)

@@ -1,4 +1,4 @@
-"""Race other trainers to four goals on the two miniatures. docs/performance.md has the method and the results."""
+"""Race other trainers to four goals on the two miniatures. docs/results.md has the method and the results."""
 
 import argparse
 import json
@@ -69,7 +69,7 @@ def main():
     if arguments.untimed:
         return
     standings = list(map(Standing, chunks(entries, arguments.seeds), chunks(found, arguments.seeds)))
-    print(report.table(standings))
+    print(report.tables(standings))
     report.chart(standings).savefig(RESULTS / "race.png", dpi=90)
     for name, sheet in report.sheets(standings):
         save_png(sheet, RESULTS / f"{name}.png")

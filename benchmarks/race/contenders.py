@@ -35,6 +35,7 @@ def _windows(*rows):
 
 
 CONTENDERS = {
+    "critic_small": Contender("ours", ["sd", "sd3"], [{}], "critic_small"),
     "rl_small": Contender("ours", ["sd", "sd3"], [{}], "rl_small"),
     "first release": Contender(
         "released",

@@ -15,7 +15,7 @@ LEAST_GROWTH = 1.25
 # A look that finds this much of the goal's gain came too late to say when, or how well, the goal was reached.
 OVERSHOOT = 1.5
 COUNTS = ("queries", "forward", "backward")
-START = {"epochs": 0, "seconds": 0.0, "progress": 0.0, "variety": 1.0, "distance": 1.0}
+NO_COSTS = dict.fromkeys(("epochs", "seconds", *COUNTS), 0)
 
 _judge = cache(Judge)
 
@@ -41,7 +41,7 @@ def _good_points(curve):
     """The points with enough quality, on straight lines between the looks."""
     for before, after in pairwise(curve):
         for hundredths in range(1, 101):
-            point = {name: before[name] + hundredths / 100 * (after[name] - before[name]) for name in START}
+            point = {name: before[name] + hundredths / 100 * (after[name] - before[name]) for name in before}
             if Verdict(*(point[name] for name in Verdict._fields)).has_quality:
                 yield point
 
@@ -76,7 +76,7 @@ def run_course(entry, looks, patience):
     """Returns its looks, and the pictures of the first and the last. Their seconds are rough: other runs go on."""
     judge = _judge(entry.model, entry.task, looks.seed)
     worker = _worker(CONTENDERS[entry.contender].environment)
-    curve, stride = [START], math.inf
+    curve, stride = [NO_COSTS | verdict(judge.task, judge.start, judge.start)._asdict()], math.inf
     with TemporaryDirectory() as folder:
         request = {"job": entry.job(folder), "epochs": looks.first}
         while True:

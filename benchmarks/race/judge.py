@@ -11,7 +11,7 @@ import transformers
 from benchmarks import mini_sd
 from benchmarks.miniatures import Miniature
 from benchmarks.race.rewards import PROMPTS
-from benchmarks.race.tasks import GREATEST_DISTANCE, LEAST_VARIETY, TASKS
+from benchmarks.race.tasks import GREATEST_DISTANCE, LEAST_VARIETY, TASKS, is_recognised
 from diffusion_rl.functional.pictures import seed_variance
 from scripts.fashion_shards import read_fashion
 
@@ -26,6 +26,8 @@ class Verdict(NamedTuple):
     """The share of its variety that the worst prompt keeps."""
     distance: float
     """From real pictures, as a multiple of the starting model's."""
+    recognised: float
+    """The share of pictures in which a classifier sees the prompted item."""
 
     @property
     def has_quality(self):
@@ -58,6 +60,7 @@ def verdict(task, images, start):
         progress=(after - before) / (task.goal(before) - before),
         variety=float((_variety(images) / _variety(start)).min()),
         distance=float(distance_from_real(images).mean() / distance_from_real(start).mean()),
+        recognised=float(is_recognised(images, ASKED).mean()),
     )
 
 

@@ -1,4 +1,4 @@
-"""The race as a table, a chart and a sheet of pictures."""
+"""The race as tables, charts and sheets of pictures."""
 
 import math
 from itertools import groupby
@@ -6,76 +6,83 @@ from itertools import groupby
 from matplotlib.figure import Figure
 from PIL import Image
 
+from benchmarks.race import goals
 from benchmarks.race.contenders import CONTENDERS
-from benchmarks.race.course import COUNTS, arrival
+from benchmarks.race.course import arrival
+from benchmarks.race.limit import limit
 from benchmarks.race.results import path_of
-from benchmarks.race.tasks import TASKS
+from benchmarks.race.tasks import LEAST_VARIETY, TASKS
 from diffusion_rl.io.images import labelled
 
 MODELS = {"sd": "SD 1.x", "sd3": "SD3"}
-HEADINGS = ["Model", "Task", "Trainer", "Seconds", "Times ours", "Queries", "Forward", "Backward", "MiB"]
+HEADINGS = ["Model", "Task", "Trainer", "Arrive", "Scores", "Passes", "Seconds", "Recognised", "MiB"]
 
 
-def _is_ours(standing):
-    return CONTENDERS[standing.entry.contender].environment == "ours"
+def _markdown(headings, rows):
+    return "\n".join(f"| {' | '.join(row)} |" for row in [headings, ["---"] * len(headings), *rows])
 
 
-def _times(standing, ours):
-    if ours is None or standing is ours or not ours.has_arrived or math.isinf(standing.least_epochs):
-        return ""
-    ratio = standing.cost("seconds") / ours.cost("seconds")
-    return f"{ratio:.1f}" if standing.has_arrived else f"over {ratio:.1f}"
-
-
-def _count(standing, name):
+def _cost(standing, name):
     if math.isinf(standing.least_epochs):
         return ""
-    count = f"{float(f'{standing.cost(name):.2g}'):,.0f}"
-    return count if standing.has_arrived else f"over {count}"
+    cost = f"{float(f'{standing.cost(name):.2g}'):,g}"
+    return cost if standing.has_arrived else f"over {cost}"
 
 
 def _by_heat(standings):
-    def heat(standing):
+    def place(standing):
         return standing.entry.model, list(TASKS).index(standing.entry.task)
 
-    return [list(group) for _, group in groupby(sorted(standings, key=heat), heat)]
+    return [list(group) for _, group in groupby(sorted(standings, key=place), place)]
 
 
-def table(standings):
-    """In each heat a peer comes after the starter of ours that it is compared with."""
-    rows = [HEADINGS, ["---"] * len(HEADINGS)]
+def _rows(standings):
     for heat in _by_heat(standings):
-        ours = None
         for standing in heat:
-            if _is_ours(standing):
-                ours = standing
             entry = standing.entry
             place = [MODELS[entry.model], entry.task] if standing is heat[0] else ["", ""]
-            counts = [_count(standing, name) for name in COUNTS]
-            seconds = [standing.seconds_text(), _times(standing, ours)]
-            rows.append([*place, entry.contender, *seconds, *counts, f"{standing.pace['memory']:.0f}"])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+            costs = [_cost(standing, name) for name in ("queries", "passes", "seconds")]
+            recognised = "{:.0%} to {:.0%}".format(*standing.recognised)
+            yield [*place, entry.contender, standing.outcome(), *costs, recognised, f"{standing.pace['memory']:.0f}"]
+
+
+def tables(standings):
+    arrivals = [[name, f"{arrived} of {runs}"] for name, (arrived, runs) in goals.arrivals(standings).items()]
+    parts = [
+        _markdown(["Trainer", "Runs that arrive"], arrivals),
+        _markdown(goals.HEADINGS, goals.comparisons(standings)),
+        _markdown(HEADINGS, _rows(standings)),
+    ]
+    return "\n\n".join(parts)
 
 
 def chart(standings):
-    figure = Figure(figsize=(12, 6), layout="constrained")
-    panels = figure.subplots(len(MODELS), len(TASKS), sharey=True)
+    """For each model, a row of gain against scores, and one of gain against variety with the limit."""
+    figure = Figure(figsize=(12, 11), layout="constrained")
+    panels = figure.subplots(2 * len(MODELS), len(TASKS), sharey=True)
     lines = {}
-    for standing in standings:
-        entry, curve = standing.entry, standing.curves[standing.middle][1:]
-        axes = panels[list(MODELS).index(entry.model), list(TASKS).index(entry.task)]
-        colour = f"C{list(CONTENDERS).index(entry.contender)}"
-        seconds = [look["epochs"] * standing.pace["seconds"] for look in curve]
-        (lines[entry.contender],) = axes.plot(seconds, [look["progress"] for look in curve], ".-", color=colour)
-        if point := arrival(standing.curves[standing.middle]):
-            axes.plot(point["epochs"] * standing.pace["seconds"], 1, "*", color=colour, markersize=14)
-        axes.set(title=f"{MODELS[entry.model]}: {entry.task}", xscale="log", xlim=(0.3, 1500), ylim=(-0.2, 1.6))
+    for heat in _by_heat(standings):
+        model, task = heat[0].heat
+        row = 2 * list(MODELS).index(model)
+        by_scores, by_variety = panels[row : row + 2, list(TASKS).index(task)]
+        for standing in heat:
+            name, curve = standing.entry.contender, standing.curves[standing.middle]
+            colour = f"C{list(CONTENDERS).index(name)}"
+            scores, variety, gain = ([look[key] for look in curve] for key in ("queries", "variety", "progress"))
+            (lines[name],) = by_scores.plot(scores[1:], gain[1:], ".-", color=colour)
+            by_variety.plot(variety, gain, ".-", color=colour)
+            if point := arrival(curve):
+                by_scores.plot(point["queries"], 1, "*", color=colour, markersize=14)
+        gain, variety = zip(*limit(model, task), strict=True)
+        (lines["the limit"],) = by_variety.plot(variety, gain, color="black", linewidth=2)
+        by_variety.axvline(LEAST_VARIETY, color="grey", linestyle="--", linewidth=1)
+        by_variety.set(xlabel="Variety kept", xlim=(1.2, 0.5))
+        by_scores.set(title=f"{MODELS[model]}: {task}", xlabel="Scores", xscale="log", xlim=(30, 3e4), ylim=(-0.2, 2.6))
     for axes in panels.flat:
         axes.axhline(1, color="grey", linestyle="--", linewidth=1)
-    caption = "Seconds of training. A star marks when the gain was reached with enough quality."
-    figure.supxlabel(caption, fontsize="medium")
+    figure.supxlabel("A star marks when the gain was reached with enough quality.", fontsize="medium")
     figure.supylabel("Gain, as a share of the goal", fontsize="medium")
-    figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=len(lines), frameon=False)
+    figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=5, frameon=False)
     return figure
 
 

@@ -21,6 +21,10 @@ class Standing:
         return self.entries[0]
 
     @property
+    def heat(self):
+        return self.entry.model, self.entry.task
+
+    @property
     def epochs(self):
         """Each seed's epochs to the goal, which are infinite if it did not arrive."""
         return [point["epochs"] if (point := arrival(curve)) else math.inf for curve in self.curves]
@@ -43,21 +47,27 @@ class Standing:
 
     @property
     def pace(self):
-        """A peer's epochs all cost the same. Ours do not, because of the drift budget, so a whole run is timed."""
+        """A peer's epochs all cost the same. Ours do not, so a whole run is timed."""
         last = self.curves[self.middle][-1]
         epochs = last["epochs"] * SECONDS_TIMED / last["seconds"]
         if CONTENDERS[self.entry.contender].environment == "ours":
             epochs = min(self.epochs[self.middle], last["epochs"])
         return pace(self.entry, math.ceil(epochs))
 
-    def seconds_text(self):
-        each = [epochs * self.pace["seconds"] for epochs in sorted(self.epochs)]
-        listed = ", ".join(f"{seconds:.3g}" if math.isfinite(seconds) else "no" for seconds in each)
+    @property
+    def recognised(self):
+        """How often the median seed's pictures show the prompted item, at its start and at its arrival or end."""
+        curve = self.curves[self.middle]
+        return curve[0]["recognised"], (arrival(curve) or curve[-1])["recognised"]
+
+    def outcome(self):
+        arrived = f"{sum(map(math.isfinite, self.epochs))} of {len(self.epochs)}"
         if self.has_arrived:
-            return f"**{self.cost('seconds'):.3g}** ({listed})"
-        reached = f"{best_progress(self.curves[self.middle]):.0%} of the gain"
-        ending = "spoilt" if math.isinf(self.least_epochs) else f"over {self.cost('seconds'):.0f}"
-        return f"{ending}, at {reached} ({listed})"
+            return f"**{arrived}**"
+        ending = "spoilt" if math.isinf(self.least_epochs) else "out of time"
+        return f"{arrived}; {ending} at {best_progress(self.curves[self.middle]):.0%}"
 
     def cost(self, name):
+        if name == "passes":
+            return self.cost("forward") + self.cost("backward")
         return self.least_epochs * self.pace[name]

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import starmap, zip_longest
 from pathlib import Path
 from typing import Literal
 
@@ -114,6 +115,7 @@ def _write(request: ExportRequest, checkpoint: Checkpoint, run: RunFolder, paral
     # A checkpoint that was set aside belongs to another history than the run's metrics and previews.
     is_recorded = checkpoint.path.resolve() == Checkpoints(run.checkpoints).path(checkpoint.step)
     metrics = run.read_metrics() if is_recorded else []
+    model.edits |= run.read_notes().get("edits", False)
     samples = []
     if config.sample.previews:
         previewed = read_samples(run.preview(checkpoint.step)) if is_recorded and request.scale == 1 else []
@@ -158,12 +160,18 @@ def _draw_samples(
     prompts = run.read_notes().get("preview_prompts", [])[: min(config.sample.previews, len(layout.CARD_PICTURES))]
     if not prompts or model.embedding_dim:  # a cascade's previews are drawn from the training data
         return []
+    sources: list[Sample] = []
+    if model.edits:
+        sources = read_samples(run.preview(0), "source")[: len(prompts)]
+        if not (sources and config.sample.publish_sources):
+            return []
+        prompts = [source.request(model.default_size) for source in sources]
     log.info("drawing %d pictures for the model card; --set sample.previews=0 leaves them out", len(prompts))
     apply_delta(model, delta)
     place_model(model, config, parallel)
     generators = generators_for(range(len(prompts)), config.seed, "preview")
     images = generate(model, config.evaluation_sample, Inputs(prompts), generators)
-    return [Sample(prompt, image) for prompt, image in zip(prompts, enlarged(images), strict=True)]
+    return list(starmap(Sample, zip_longest(prompts, enlarged(images), [own.image for own in sources])))
 
 
 def _make_folder(output: Path) -> None:

@@ -18,14 +18,17 @@ from diffusion_rl.config.loading import overridden, validate
 from diffusion_rl.config.stage import Config
 from diffusion_rl.data.examples import Example, ExampleLoader
 from diffusion_rl.data.images import Buckets
-from diffusion_rl.data.loading import to_inputs
+from diffusion_rl.data.loading import buckets_for, to_inputs
 from diffusion_rl.data.prompts import load_prompts
 from diffusion_rl.data.shards.embeddings import load_array
+from diffusion_rl.data.sources import read_source
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import generators_for
-from diffusion_rl.io.images import grid, labelled, save_png, to_pil
+from diffusion_rl.io.images import Size, grid, labelled, save_png, to_pil
+from diffusion_rl.io.pictures import decode_image
 from diffusion_rl.io.text import clean_line
+from diffusion_rl.models.editing import source_images, source_of, with_source
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.loading import check_base, fitted_to_model, load_model
 from diffusion_rl.models.model import DiffusionModel
@@ -70,8 +73,6 @@ def sample(request: SampleRequest, output: Path | None) -> tuple[list[Image], Pa
     """
     if request.encoder and not request.images:
         raise InputError("--encoder needs --image")
-    if request.prompts and request.images:
-        raise InputError("give --prompt or --image, not both")
     if output and output.is_file():
         raise InputError(f"--output {output}: this is a file, not a folder")
     with launched() as parallel, explained_failures():
@@ -175,9 +176,29 @@ def _layout(delta: Weights) -> dict[str, object]:
 
 
 def _inputs(model: DiffusionModel, config: Config, request: SampleRequest) -> Inputs:
+    if request.images and model.family.editing:
+        return _edit_inputs(model, request)
     if request.images:
-        return _image_inputs(model, request.images, request.encoder)
-    return _prompt_inputs(model, config, request.prompts)
+        return _image_inputs(model, request)
+    inputs = _prompt_inputs(model, config, request.prompts)
+    if model.edits and not all(map(source_of, inputs.prompts)):
+        raise InputError("this model edits a picture; give --image and --prompt")
+    return inputs
+
+
+def _edit_inputs(model: DiffusionModel, request: SampleRequest) -> Inputs:
+    """Every prompt for every picture, in the bucket that the pictures share."""
+    if not request.prompts:
+        raise InputError("give --prompt, which says how to edit the picture")
+    if request.encoder:
+        raise InputError("--encoder has no effect, because the model reads no image embedding")
+    pictures = (decode_image(file, str(file)) for file in request.images)
+    size, *others = {buckets_for(model).nearest(Size(picture.height, picture.width)) for picture in pictures}
+    if others:
+        raise InputError("--image: the pictures differ in shape; edit each shape with a command of its own")
+    sources = [read_source(file, size) for file in request.images]
+    prompts = [clean_line(prompt, "--prompt") for prompt in request.prompts]
+    return Inputs([with_source(prompt, source) for source in sources for prompt in prompts], size=size)
 
 
 def _draw(
@@ -186,7 +207,7 @@ def _draw(
     for rows in chunks(range(len(inputs)), config.sample.batch_size):
         drawn = generate(model, config.sample, inputs[rows], generators_for(rows, request.seed, "preview"))
         for row, pixels, image in zip(rows, drawn, to_pil(drawn), strict=True):
-            image.info |= {"prompt": inputs.prompts[row], "seed": str(request.seed), "number": str(row)}
+            image.info |= {"prompt": str(inputs.prompts[row]), "seed": str(request.seed), "number": str(row)}
             yield pixels, image
 
 
@@ -198,9 +219,10 @@ def _write(image: Image, path: Path) -> None:
 
 
 def _grid(shown: list[Tensor], sources: Inputs, count: int) -> Image:
-    if sources.images is None or len(shown) < count * len(sources):
+    given = source_images(sources.prompts) if source_of(sources.prompts[0]) else sources.images
+    if given is None or len(shown) < count * len(sources):
         return grid(torch.stack(shown), min(8, len(shown)))
-    rows = zip(sources.images, chunks(shown, count), strict=True)  # each starts with its source
+    rows = zip(given, chunks(shown, count), strict=True)  # each starts with its source
     return grid(torch.stack([image for source, own in rows for image in (source, *own)]), count + 1)
 
 
@@ -233,12 +255,15 @@ def _prompt_inputs(model: DiffusionModel, config: Config, prompts: Sequence[str]
         return Inputs(config.sample.preview_prompts)
     files_are_known = not any(location.startswith(ELSEWHERE) for _, location in locations(config.data))
     if isinstance(config.data, PromptsConfig) and files_are_known:
-        return Inputs(load_prompts(config.data)[:_USUAL_IMAGES])
+        return Inputs(load_prompts(config.data, model)[:_USUAL_IMAGES])
     raise InputError("this model reads text; give --prompt")
 
 
-def _image_inputs(model: DiffusionModel, files: Sequence[Path], encoder: str | None) -> Inputs:
+def _image_inputs(model: DiffusionModel, request: SampleRequest) -> Inputs:
     """A file is a picture, or a .npy array of embeddings."""
+    files, encoder = request.images, request.encoder
+    if request.prompts:
+        raise InputError("give --prompt or --image, not both: this model does not edit pictures")
     if not model.embedding_dim:
         raise InputError("--image has no effect, because the model reads no image embedding")
     if all(file.suffix == ".npy" for file in files):

@@ -37,7 +37,7 @@ _SMALL = {
     "trainer": {"sample": {"steps": 5}},
     "train": {"micro_batch_size": 16},
 }
-_PIXELS = merge(_SMALL, {"unet": {"lora": {"targets": None}}, "sample": {"steps": 10}, "train": {"batch_size": 8}})
+_PIXELS = merge(_SMALL, {"sample": {"steps": 10}, "trainer": {"sample": {"steps": 8}}, "train": {"batch_size": 8}})
 _BY_PIPELINE = {
     "StableDiffusionPipeline": _STABLE_DIFFUSION,
     "LatentConsistencyModelPipeline": _STABLE_DIFFUSION,
@@ -118,6 +118,8 @@ def _family_settings(request: SteerRequest) -> dict[str, Any]:
     model = validate(ModelConfig, raw["model"], "steer", "model")
     source = open_source(model)
     pipeline = supported_pipeline(source)
+    if "Kontext" in pipeline or "Edit" in pipeline:
+        raise InputError(f"{request.model} edits pictures, which needs a config; start from critic_klein_edit")
     if pipeline not in _BY_PIPELINE:
         return _PIXELS
     if not request.prompts:

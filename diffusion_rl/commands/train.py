@@ -31,7 +31,7 @@ from diffusion_rl.runs.export.files import read_manifest
 from diffusion_rl.runs.folder import RunFolder, record_plugin_folders, training_plugin_folders
 from diffusion_rl.runs.history import History
 from diffusion_rl.runs.inputs import check_inputs, check_unredacted, run_folders
-from diffusion_rl.runs.previews import Sample, before_and_after, read_samples
+from diffusion_rl.runs.previews import before_and_after, read_samples
 from diffusion_rl.runs.report.pages import write_report
 from diffusion_rl.runs.results import open_result
 from diffusion_rl.runs.resume import RemainingWork, remaining_work
@@ -200,14 +200,17 @@ def _finish(config: Config, parallel: Parallel) -> None:
 
 
 def _draw_whole_run(last: Stage, folder: RunFolder, parallel: Parallel) -> bool:
-    """Put the base model's pictures above the last stage's previews, which have the same prompts and seeds."""
+    """Put the base model's pictures above the last stage's previews, which have the same prompts and seeds.
+
+    Returns whether there is such a picture for the card to show.
+    """
     stage = RunFolder(last.output_dir)
     after = read_samples(stage.preview(read_manifest(stage.export)["step"]))
     if not after or isinstance(last.unet.architecture, CascadeArchitecture):  # whose previews need the data
         return False
     model = base_model(last, Replicated(parallel.device, Processes()))
-    prompts = [sample.prompt for sample in after]
+    prompts = [sample.request(model.default_size) for sample in after]
     generators = generators_for(range(len(prompts)), last.seed, "preview")
     before = enlarged(generate(model, last.evaluation_sample, Inputs(prompts), generators))
-    folder.write_picture(folder.comparison, *before_and_after(list(map(Sample, prompts, before)), after))
-    return True
+    folder.write_picture(folder.comparison, *before_and_after(before, after))
+    return after[0].source is None or last.sample.publish_sources

@@ -185,6 +185,7 @@ class FolderConfig(StoredImagesConfig):
     layout: Literal["auto", "plain"] = key(
         "auto", "`auto` reads names as kohya's scripts and OneTrainer do. With `plain`, every image counts once."
     )
+    source_path: Location | None = key(None, "For editing: a folder that has each picture's source, under its name.")
     cache_dir: Location | None = key(None, "Keep latents here between runs. Default: in memory only.", resumable=True)
 
 

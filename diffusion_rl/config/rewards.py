@@ -261,6 +261,7 @@ class JudgeConfig(VlmReward):
         "What is asked. `{prompt}` stands for the prompt, and `{name}` for one of its fields.",
     )
     scale: Count | None = key(None, "The highest mark that the question asks for. Default: it asks for yes or no.")
+    show_source: bool = key(False, "For editing: show the source picture first, and then the result.")
 
     @property
     def prompts(self) -> Literal["required", "ignored"]:
@@ -339,9 +340,16 @@ class SimilarityConfig(NetworkReward):
     may_have_gradient = True
 
     type: Literal["similarity"] = key(REQUIRED, "The mean cosine with the liked pictures, less that with the disliked.")
-    liked: Location = key(REQUIRED, "A folder of pictures to move towards.")
+    liked: Location | None = key(None, "A folder of pictures to move towards.")
+    to_source: bool = key(False, "For editing: compare each result with its own source, in place of `liked`.")
     disliked: Location | None = key(None, "A folder of pictures to move away from.")
     model: Location = key("facebook/dinov2-small", "The timm, transformers or open_clip model that gives the features.")
+
+    @model_validator(mode="after")
+    def _has_one_aim(self) -> Self:
+        if bool(self.liked) == self.to_source:
+            raise ValueError("give either liked or to_source")
+        return self
 
 
 class CustomRewardConfig(NetworkReward):

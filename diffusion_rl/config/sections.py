@@ -65,6 +65,7 @@ class SampleConfig(Section):
         8, "Images in one network call of one process. Changes memory and speed only.", resumable=True
     )
     previews: int = key(8, "Images in a preview grid; 0 switches previews off.", ge=0, le=1024, resumable=True)
+    publish_sources: bool = key(False, "Let the model card show source pictures and their edits.", resumable=True)
     preview_prompts: Prompts | None = key(None, "Prompts for previews. Default: taken from the data.", resumable=True)
 
     @property

@@ -74,6 +74,9 @@ class Example:
     mask_content: Path | bytes | None = None
     mask: np.ndarray | None = None
     """[H, W], once it is decoded: 255 where the loss counts in full."""
+    source_content: Path | bytes | None = None
+    source: Image.Image | None = None
+    """Once it is decoded, the picture of which this one is an edit."""
 
 
 class ExampleLoader(Dataset[list[Example]]):
@@ -102,12 +105,16 @@ class ExampleLoader(Dataset[list[Example]]):
             example = with_bytes(example)
             image = _picture(example)
             decoded = self._processed(example, image)
+            # With the same size and the same position, a source and a rejected picture get the same crop and flip.
+            if example.source_content is not None:
+                source = decode_image(example.source_content, f"the source of {example.name}")
+                pixels = self._processed(example, ImageOps.fit(source, image.size)).pixels
+                decoded = replace(decoded, source_content=None, source=Image.fromarray(np.asarray(pixels)))
             if example.rejected is None:
                 return decoded
-            # With the same size and the same position, both pictures of a pair get the same crop.
             rejected = replace(example.rejected, caption=example.caption, position=example.position)
-            other = ImageOps.fit(_picture(rejected), image.size)
-            return replace(decoded, rejected=self._processed(rejected, other))
+            other = self._processed(rejected, ImageOps.fit(_picture(rejected), image.size))
+            return replace(decoded, rejected=replace(other, source=decoded.source))
         except InputError as error:
             return replace(example, content=b"", error=str(error))
         except ValueError as error:
@@ -144,10 +151,13 @@ def with_bytes(example: Example) -> Example:
     """The example with its files read. Its digest is made afresh, since they may have been edited."""
     content = _read(example.content, example.name)
     mask = example.mask_content and _read(example.mask_content, f"the mask of {example.name}")
-    read = replace(example, content=content, mask_content=mask)
+    source = example.source_content and _read(example.source_content, f"the source of {example.name}")
+    read = replace(example, content=content, mask_content=mask, source_content=source)
     if example.digest is None:
         return read
     digest = hashlib.sha256(content).hexdigest()
+    if source:
+        digest = hash_texts([digest, "from", hashlib.sha256(source).hexdigest()])
     if example.rejected and example.rejected.content:
         other = _read(example.rejected.content, example.rejected.name)
         both = hash_texts([digest, hashlib.sha256(other).hexdigest()])
@@ -270,6 +280,7 @@ class ImageData(ABC):
 
     captions: list[str] | None = None
     """Every training caption, where they are known beforehand."""
+    has_sources: bool
 
     @property
     @abstractmethod

@@ -11,12 +11,14 @@ import torch.nn.functional as F
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
+from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
 
 from diffusion_rl.data.examples import Example
 from diffusion_rl.data.loading import to_inputs, to_masks
 from diffusion_rl.functional.schedules import Gaussian
 from diffusion_rl.io.files import atomic
 from diffusion_rl.io.images import Size
+from diffusion_rl.models.editing import SourcePicture, with_source
 from diffusion_rl.models.inputs import Inputs, concatenate
 from diffusion_rl.models.model import DiffusionModel
 
@@ -37,6 +39,8 @@ class LatentCache:
         if folder:
             encoder = f"{model.dtype} {model.device.type} {model.codec.fingerprint()}"
             identity = f"{_FORMAT} {settings} {model.default_size} {encoder}"
+            if model.edits:
+                identity += f" {model.family.pipeline} {model.source_size(model.default_size)}"
             self._folder = Path(folder, hashlib.sha256(identity.encode()).hexdigest()[:16])
 
     def __contains__(self, digest: object) -> bool:
@@ -55,7 +59,7 @@ class LatentCache:
         return entry
 
     def _remember(self, digest: str, entry: dict[str, Tensor]) -> None:
-        if len(self._memory) * 2 * entry["mean"].nbytes < _MEMORY_BYTES:
+        if len(self._memory) * sum(tensor.nbytes for tensor in entry.values()) < _MEMORY_BYTES:
             self._memory[digest] = entry
 
     @torch.no_grad()
@@ -68,6 +72,9 @@ class LatentCache:
         entry = {"mean": posterior.mean, "std": posterior.std, "geometry": inputs.geometry}
         if (mask := to_masks([example])) is not None:
             entry["mask"] = F.adaptive_avg_pool2d(mask, (posterior.mean.shape[-2], posterior.mean.shape[-1]))
+        if example.source:  # some text encoders read its pixels
+            entry["source_pixels"] = pil_to_tensor(example.source)
+            entry["source"] = self.model.encode_source(SourcePicture.of(example.source))
         entry = {name: tensor.cpu().contiguous() for name, tensor in entry.items()}
         self._remember(example.digest, entry)
         if self._folder:
@@ -81,9 +88,15 @@ class LatentCache:
         if any("mask" in entry for entry in own_entries):
             own_entries = [{"mask": torch.ones_like(entry["mean"][:, :1])} | entry for entry in own_entries]
         entries = concatenate(own_entries)
+        prompts = list(map(with_source, to_inputs(examples).prompts, map(_source_in, own_entries)))
         height, width = (side * self.model.codec.downscale for side in entries["mean"].shape[-2:])
-        inputs = replace(to_inputs(examples), images=None, geometry=entries["geometry"], size=Size(height, width))
+        size = Size(height, width)
+        inputs = replace(to_inputs(examples), prompts=prompts, images=None, geometry=entries["geometry"], size=size)
         return inputs, Gaussian(entries["mean"], entries["std"]).to(self.model.device), entries.get("mask")
+
+
+def _source_in(entry: dict[str, Tensor]) -> SourcePicture | None:
+    return SourcePicture.of(to_pil_image(entry["source_pixels"]), entry["source"]) if "source" in entry else None
 
 
 def _checksum(digest: str, entry: dict[str, Tensor]) -> int:

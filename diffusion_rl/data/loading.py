@@ -25,8 +25,10 @@ from diffusion_rl.data.listed.folder import scan_folder
 from diffusion_rl.data.listed.pairs import read_pairs
 from diffusion_rl.data.listed.shapes import draw_shapes
 from diffusion_rl.data.shards.dataset import StreamedData
+from diffusion_rl.data.sources import sources_for
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.images import Size
+from diffusion_rl.models.editing import SourcePicture, with_source
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.parallel.processes import Processes
@@ -45,9 +47,13 @@ def open_images(
             raise InputError(f"data.{name} has no effect, because the data's captions are not used")
     if config.buckets and model.family.has_fixed_size:
         raise InputError("data.buckets does not apply to a cascade, whose sizes are part of its architecture")
-    size = model.default_size
-    buckets = Buckets.around(size, model.side_multiple) if config.buckets else Buckets.only(size)
+    if getattr(config, "source_path", None) and not model.family.editing:
+        raise InputError("data.source_path has no effect, because the model does not edit pictures")
+    buckets = buckets_for(model) if config.buckets else Buckets.only(model.default_size)
     data = _open(config, model, buckets, seed, processes, captions)
+    if sources_for(model) == "required" and not data.has_sources:
+        raise InputError('data: this model edits, so give a "source" column in a metadata.jsonl, or data.source_path')
+    model.edits |= data.has_sources
 
     if isinstance(config, FolderConfig) and isinstance(data, ListedData):  # whose pictures have all been looked at
         _report_sizes(config, buckets, data.parts["train"], "pictures")
@@ -64,20 +70,30 @@ def open_images(
     return data
 
 
+def buckets_for(model: DiffusionModel) -> Buckets:
+    """An editing model that is left at its own size gets the sizes that its stock pipeline gives a source."""
+    buckets = Buckets.around(model.default_size, model.side_multiple)
+    if sources_for(model) != "required" or model.configured_size:
+        return buckets
+    sizes = dict.fromkeys(map(model.source_size, buckets.sizes))
+    return Buckets(tuple(size for size in sizes if model.source_size(size) == size))
+
+
 def _open(
     config: ImagesConfig, model: DiffusionModel, buckets: Buckets, seed: int, processes: Processes, captions: Captions
 ) -> ImageData:
+    sources = sources_for(model)
     if isinstance(config, WebDatasetConfig):
         if config.embeddings and not model.embedding_dim:
             raise InputError("data.embeddings has no effect, because the model reads no image embedding")
-        return StreamedData(config, buckets, seed, processes, captions, model.embedding_dim)
+        return StreamedData(config, buckets, seed, processes, captions, model.embedding_dim, sources)
     if isinstance(config, ShapesConfig):
         return ListedData(draw_shapes(config, seed), config, buckets, seed, processes)
     if isinstance(config, PairsConfig):
-        pairs = indexed_once(config.path, partial(read_pairs, config, captions == "required"), processes)
+        pairs = indexed_once(config.path, partial(read_pairs, config, captions == "required", sources), processes)
         return ListedData(pairs, config, buckets, seed, processes)
     assert isinstance(config, FolderConfig)
-    examples = indexed_once(config.path, partial(scan_folder, config, captions != "ignored"), processes)
+    examples = indexed_once(config.path, partial(scan_folder, config, captions != "ignored", sources), processes)
     data = ListedData(examples, config, buckets, seed, processes)
     if captions == "required" and config.caption is None and not any(data.captions or []):
         raise InputError(
@@ -109,7 +125,8 @@ def to_masks(examples: Sequence[Example]) -> Tensor | None:
 
 def to_inputs(examples: Sequence[Example]) -> Inputs:
     """One batch. It has images only if all of the examples were decoded."""
-    inputs = Inputs([example.caption or "" for example in examples])
+    sources = [SourcePicture.of(example.source) if example.source else None for example in examples]
+    inputs = Inputs(list(map(with_source, [example.caption or "" for example in examples], sources)))
     embeddings = [example.embedding for example in examples if example.embedding is not None]
     if embeddings:
         inputs = replace(inputs, embeddings=torch.from_numpy(np.stack(embeddings)))

@@ -11,9 +11,12 @@ from diffusion_rl import limits, redaction
 from diffusion_rl.config.data import PromptsConfig
 from diffusion_rl.config.messages import nearest
 from diffusion_rl.data import tables
+from diffusion_rl.data.sources import listed_sources, read_source, sources_for
 from diffusion_rl.data.tables import local_copy, training_files
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.text import clean_line, read_text
+from diffusion_rl.models.editing import with_source
+from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.vision import imagenet_labels
 
 log = redaction.logger(__name__)
@@ -36,7 +39,8 @@ class PromptWithFields(str):
     fields: dict[str, Any]
 
 
-def load_prompts(config: PromptsConfig) -> list[str]:
+def load_prompts(config: PromptsConfig, model: DiffusionModel | None = None) -> list[str]:
+    """A table's prompts come with their source pictures, if the `model` edits."""
     if config.source is None:
         return list(config.prompts or [])
     if config.column and config.source in BUILT_IN:
@@ -53,7 +57,7 @@ def load_prompts(config: PromptsConfig) -> list[str]:
     files = _prompt_files(config.source)
     if len(files) > 1 or files[0] != Path(config.source):
         log.info("%s: prompts are read from %s", config.source, ", ".join(file.name for file in files[:5]))
-    return [prompt for file in files for prompt in _read_prompt_file(file, config.column)]
+    return [prompt for file in files for prompt in _read_prompt_file(file, config.column, model)]
 
 
 def _prompt_files(source: str) -> list[Path]:
@@ -86,7 +90,7 @@ def check_prompt_files(config: PromptsConfig) -> None:
                 )
 
 
-def _read_prompt_file(path: Path, column: str | None) -> Sequence[str]:
+def _read_prompt_file(path: Path, column: str | None, model: DiffusionModel | None) -> Sequence[str]:
     wanted = (column,) if column else _PROMPT_COLUMNS
     if path.suffix.lower() not in tables.SUFFIXES:
         if column:
@@ -101,7 +105,12 @@ def _read_prompt_file(path: Path, column: str | None) -> Sequence[str]:
     # One column serves the whole file, so that a `text` field never stands in for one row's missing `prompt`.
     columns = dict.fromkeys(name for row in rows if isinstance(row.cells, dict) for name in row.cells)
     prompt_key = tables.find_column(columns, wanted) or wanted[0]
-    return [_prompt_of(row.cells, prompt_key, row.where) for row in rows]
+    prompts = [_prompt_of(row.cells, prompt_key, row.where) for row in rows]
+    files = listed_sources([(path, row) for row in rows], sources_for(model)) if model else []
+    if not (model and files):
+        return prompts
+    sources = {file: read_source(file, model.default_size) for file in dict.fromkeys(files)}
+    return [with_source(prompt, sources[file]) for prompt, file in zip(prompts, files, strict=True)]
 
 
 def _headless_lines(path: Path, error: InputError, column: str | None) -> list[str]:

@@ -117,7 +117,8 @@ class Repository:
                 tokenizer = kind.from_pretrained(saved.parent)
             else:
                 tokenizer = kind.from_pretrained(self.name, subfolder=subfolder, revision=self.revision)
-        if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # what transformers makes of missing files
+        words = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
+        if len(words) <= len(words.all_special_tokens) + 1:  # what transformers makes of missing files
             raise InputError(f"{what} has no vocabulary")
         return tokenizer
 

@@ -75,7 +75,7 @@ class TextConditioner(Conditioner):
         return {"text": self.first_encoder(prompts).last_hidden_state}
 
     def __call__(self, inputs: Inputs, augmentation: Augmentation | None, cache: bool) -> Condition:
-        prompts = self._expanded(inputs.prompts, augmentation)
+        prompts = self._expanded(list(map(str, inputs.prompts)), augmentation)
         distinct = list(dict.fromkeys(prompts))
         encoded = concatenate([self._cached(prompt) for prompt in distinct]) if cache else self.encode_prompts(distinct)
         return select(encoded, torch.tensor([distinct.index(prompt) for prompt in prompts]))

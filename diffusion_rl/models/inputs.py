@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from diffusion_rl.io.images import Size
+from diffusion_rl.models.editing import source_of, with_source
 
 # A model's encoding of its inputs. Only the model reads it; every value is batch-first.
 Condition = dict[str, Tensor]
@@ -54,8 +55,9 @@ class Inputs:
         )
 
     def dropped(self, which: Sequence[bool], prompt: str = "") -> "Inputs":
-        """With those rows made unconditional, for caption dropout and for guidance alike."""
-        prompts = [prompt if drop else own for own, drop in zip(self.prompts, which, strict=True)]
+        """With those rows made unconditional, for caption dropout and for guidance alike. They keep their sources."""
+        rows = zip(self.prompts, which, strict=True)
+        prompts = [with_source(prompt, source_of(own)) if drop else own for own, drop in rows]
         if self.embeddings is None:
             return replace(self, prompts=prompts)
         kept = ~torch.tensor(which, device=self.embeddings.device)

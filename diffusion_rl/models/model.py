@@ -4,11 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import torch
 from diffusers.models.embeddings import get_timestep_embedding
+from PIL import Image
 from torch import Tensor, nn
+from torchvision.transforms.v2.functional import pil_to_tensor
 
 from diffusion_rl.config.model import USUAL_LORA_TARGETS
 from diffusion_rl.config.sections import DEFAULT_GUIDANCE_SCALE, SampleConfig
@@ -17,12 +20,15 @@ from diffusion_rl.functional.schedules import Gaussian, Schedule
 from diffusion_rl.io.images import Size
 from diffusion_rl.models.codecs import Codec
 from diffusion_rl.models.conditioners import Augmentation, Conditioner
+from diffusion_rl.models.editing import Editing, SourcePicture, source_of, source_picture, with_source
 from diffusion_rl.models.inputs import Condition, Inputs
 from diffusion_rl.models.schedulers import build_schedule
 from diffusion_rl.models.source import Source
 from diffusion_rl.models.text import ClipEncoder
 from diffusion_rl.parallel.precision import at_least_fp32, autocast
 from diffusion_rl.parallel.strategy import Pass, PassInputs
+
+_REMEMBERED_SOURCES = 64
 
 
 class Denoiser(ABC):
@@ -70,10 +76,14 @@ class Denoiser(ABC):
 
     @property
     def feature_blocks(self) -> list[nn.Module]:
-        """The parts whose outputs describe a picture, in the order in which they run: here, a UNet's first half."""
-        return [block for block in (*self.network.down_blocks, self.network.mid_block) if block is not None]
+        """The parts whose outputs describe a picture, in the order in which they run.
 
-    def feature_map(self, output: Any, x: Tensor) -> Tensor:
+        A UNet knows best what a picture shows in the first half of its way up (Xiang et al. 2023).
+        """
+        up_blocks = self.network.up_blocks[: len(self.network.up_blocks) // 2]
+        return [block for block in (*self.network.down_blocks, self.network.mid_block, *up_blocks) if block is not None]
+
+    def feature_map(self, output: Any, x: Tensor, condition: Condition) -> Tensor:
         """[B, channels, rows, columns], from what a feature block returned when the network was given `x`."""
         return output[0] if isinstance(output, tuple) else output
 
@@ -104,9 +114,11 @@ class Transformer(Denoiser):
         places = torch.linspace(0, len(self.layers) // 2, 4).round().long().unique()
         return [self.layers[place] for place in places]
 
-    def feature_map(self, output: Any, x: Tensor) -> Tensor:
+    def feature_map(self, output: Any, x: Tensor, condition: Condition) -> Tensor:
         rows, columns = (side // self.side_multiple for side in x.shape[2:])
         tokens = output[-1] if isinstance(output, tuple) else output
+        if "source" in condition:  # whose tokens follow the result's
+            tokens = tokens[:, : -condition["source"].shape[2:].numel() // self.side_multiple**2]
         return self.picture_tokens(tokens, rows * columns).mT.unflatten(2, (rows, columns))
 
     def picture_tokens(self, tokens: Tensor, count: int) -> Tensor:
@@ -154,6 +166,7 @@ class Family:
     """Whether its activations overflow in fp16."""
     exports_scaled_lora: bool = False
     """Whether alpha / rank is multiplied into an exported LoRA, for ComfyUI, which does not read diffusers' alpha."""
+    editing: Editing | None = None
 
     @classmethod
     def large_flow(
@@ -188,6 +201,9 @@ class DiffusionModel:
         self.dtype = torch.float32
         self.is_compiled = False
         self.in_step: Pass | None = None
+        self.edits = bool(self.family.editing and self.family.editing.is_required)
+        """Whether its prompts have source pictures. For a model that can do without, the data decides."""
+        self._source_latents = lru_cache(_REMEMBERED_SOURCES)(self.encode_source)
 
     @property
     def cascade(self) -> list["DiffusionModel"]:
@@ -271,18 +287,35 @@ class DiffusionModel:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             with suppress(_HasAllFeatures):
                 self.own_forward(x, t, condition)
-        return [self.denoiser.feature_map(output, x) for output in outputs]
+        return [self.denoiser.feature_map(output, x, condition) for output in outputs]
 
     def made_up_inputs(self) -> PassInputs:
         """One row that the denoiser can take, at the highest noise level, made without any data."""
         embeddings = torch.ones(1, self.embedding_dim) if self.embedding_dim else None
-        inputs = Inputs(["a picture"], embeddings, images=torch.zeros(1, 3, *self.default_size))
+        source = SourcePicture.of(Image.new("RGB", self.default_size[::-1])) if self.edits else None
+        inputs = Inputs([with_source("a picture", source)], embeddings, images=torch.zeros(1, 3, *self.default_size))
         x = normal(generators_for([0], "health"), self.latent_shape)
         return x.to(self.device), self.schedule.training_timesteps()[-1:].to(self.device), self.condition(inputs)
 
     def encode(self, images: Tensor) -> Gaussian:
         """The posterior over clean samples, for images in [0, 1]."""
         return self.codec.encode(images.to(self.device))
+
+    def source_size(self, size: Size) -> Size:
+        """The size at which the denoiser sees the source of a result of this `size`."""
+        editing = self.family.editing
+        assert editing
+        return size if self.configured_size and editing.arguments_to_keep else editing.resized(size)
+
+    @torch.no_grad()
+    def encode_source(self, source: SourcePicture) -> Tensor:
+        """[1, C, H, W] on the CPU: the posterior's mean, as in the stock pipelines."""
+        if source.latents is not None:
+            return source.latents
+        picture = source.read()
+        height, width = self.source_size(Size(picture.height, picture.width))
+        pixels = pil_to_tensor(picture.resize((width, height), Image.Resampling.LANCZOS))
+        return self.encode(pixels[None] / 255).mean.cpu()
 
     def decode(self, x0: Tensor) -> Tensor:
         return self.codec.decode(x0)
@@ -307,6 +340,9 @@ class DiffusionModel:
         sized = replace(inputs, size=inputs.size or self.default_size)
         with autocast(self.device, self.dtype):
             condition = self.conditioner(sized.to(self.device), augmentation, cache)
+        if any(map(source_of, inputs.prompts)):
+            sources = [self._source_latents(source_picture(prompt)) for prompt in inputs.prompts]
+            condition["source"] = torch.cat(sources).to(self.device)
         if self.family.guidance.kind == "embedded":
             return condition | {"guidance": torch.full((len(inputs),), guidance_scale, device=self.device)}
         return condition

@@ -150,6 +150,8 @@ def check_settings(model: DiffusionModel, settings: SampleConfig, steps_section:
     text_keys = settings.changed("negative_prompt", "preview_prompts")
     if text_keys and not model.reads_text:
         raise InputError(f"sample.{text_keys[0]} has no effect, because the model reads no text")
+    if settings.publish_sources and not model.family.editing:
+        raise InputError("sample.publish_sources has no effect, because the model does not edit pictures")
     guidance = model.family.guidance.kind
     if guidance == "distilled" and (settings.guidance_scale or 0) > 1:
         raise InputError("sample.guidance_scale has no effect, because this model is distilled; leave it out")

@@ -205,10 +205,11 @@ class LanguageEncoder(ABC):
             log.warning("%s reads only the first %d tokens of a text", type(self.network).__name__, self.length)
         return tokens
 
-    def hidden_states(self, tokens: Any) -> tuple[Tensor, ...]:
+    def hidden_states(self, tokens: Any, **pictures: Tensor) -> tuple[Tensor, ...]:
         """Those of every layer of a language model, without its head."""
         ids, mask = tokens.input_ids.to(self.device), tokens.attention_mask.to(self.device)
-        output = self.network.base_model(input_ids=ids, attention_mask=mask, output_hidden_states=True, use_cache=False)
+        options = {"output_hidden_states": True, "use_cache": False}
+        output = self.network.base_model(input_ids=ids, attention_mask=mask, **pictures, **options)
         return output.hidden_states
 
     def place(self, device: torch.device, dtype: torch.dtype, offload: bool) -> None:
@@ -225,7 +226,12 @@ class LanguageEncoder(ABC):
         self._cache.clear()
         self._cached_bytes = 0
 
+    def as_read(self, prompts: Iterable[str]) -> list[str]:
+        """What of the prompts decides their encodings: here their words, and not their sources."""
+        return list(map(str, prompts))
+
     def __call__(self, prompts: list[str]) -> EncodedText:
+        prompts = self.as_read(prompts)
         for batch in self._batches(prompts):
             self._remember(batch)
         states = [self._cache[prompt] for prompt in prompts]
@@ -235,7 +241,7 @@ class LanguageEncoder(ABC):
 
     def prefetch(self, prompts: Iterable[str]) -> None:
         """Encode as many as the cache holds. On a GPU, several prompts cost hardly more than one."""
-        batches = self._batches(prompts)
+        batches = self._batches(self.as_read(prompts))
         counter = Counter("encoding prompts", sum(map(len, batches)))
         for batch in batches:
             if self._cached_bytes >= _CACHE_BYTES:

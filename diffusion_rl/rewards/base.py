@@ -14,6 +14,7 @@ from diffusion_rl import plugins
 from diffusion_rl.config.rewards import CustomRewardConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.images import to_uint8
+from diffusion_rl.models.editing import source_images, source_picture
 from diffusion_rl.models.vision import VisionModel
 
 Scorer = TypeVar("Scorer")
@@ -72,6 +73,7 @@ def reward(scorer: Any = None, *, differentiable: bool = False) -> Any:
     `@reward` gets images [B, 3, H, W] in [0, 1] on the CPU, and returns one number for each.
     `@reward(differentiable=True)` gets them on the device with their graph, and returns a tensor.
     A parameter named `fields` gets a list with a dict of each prompt's fields.
+    One named `sources` gets the pictures that were edited, like the images.
     """
     if scorer is None:
         return partial(reward, differentiable=differentiable)
@@ -106,9 +108,9 @@ class CustomReward(Reward):
         if needs_mark and inspect.getattr_static(found, _MARK, None) is not True:
             raise InputError(f"{config.type} is not a reward; mark it with @diffusion_rl.reward")
         is_class = isinstance(found, type)
-        self.takes_fields = "fields" in _call_parameters(found) and "fields" not in config.options
+        self.extras = {"fields", "sources"}.intersection(_call_parameters(found)) - config.options.keys()
         positional = [] if is_class else ["images", "prompts"]
-        named: dict[str, Any] = {"fields": []} if self.takes_fields and not is_class else {}
+        named = {} if is_class else dict.fromkeys(self.extras)
         try:
             inspect.signature(found).bind(*positional, **named, **config.options)
         except TypeError as error:
@@ -131,8 +133,16 @@ class CustomReward(Reward):
 
     def with_gradient(self, images: Tensor, prompts: list[str]) -> Tensor:
         # Copies, so that a reward which changes its arguments does not affect the next.
-        named = {"fields": [deepcopy(fields_of(prompt)) for prompt in prompts]} if self.takes_fields else {}
-        return self.scorer(images.clone(), list(prompts), **named)
+        named: dict[str, Any] = {}
+        if "fields" in self.extras:
+            named["fields"] = [deepcopy(fields_of(prompt)) for prompt in prompts]
+        if "sources" in self.extras:
+            named["sources"] = source_images(prompts).to(images.device)
+        return self.scorer(images.clone(), list(map(str, prompts)), **named)
+
+    def check_prompt(self, prompt: str) -> None:
+        if "sources" in self.extras:
+            source_picture(prompt)
 
     def to(self, device: torch.device) -> None:
         self.device = device

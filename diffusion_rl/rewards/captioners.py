@@ -4,7 +4,7 @@ import base64
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -22,6 +22,8 @@ from diffusion_rl.parallel.precision import choose_dtype
 from diffusion_rl.rewards.remote import json_headers
 
 Answer = TypeVar("Answer")
+Shown = Image | tuple[Image, ...]
+"""The picture that a question is about, or several in order."""
 
 _TOP_LOGPROBS, _FEW_TOP_LOGPROBS = 20, 5  # the most that OpenAI gives, and that some of Azure's deployments do
 _CONTENT_REFUSAL = re.compile(r"safety|content[ _](policy|filter|management)|moderation|inappropriate", re.IGNORECASE)
@@ -36,6 +38,14 @@ class YesNo(NamedTuple):
 
 class NoAnswer(str):
     """The empty text of a model that declined, or that spent all of its tokens on reasoning."""
+
+
+def _each(shown: Shown) -> list[Image]:
+    return list(shown) if isinstance(shown, tuple) else [shown]
+
+
+def _as_url(image: Image) -> str:
+    return "data:image/jpeg;base64," + base64.b64encode(encode(image, "JPEG", quality=95)).decode()
 
 
 def _spells(token: str, word: str) -> bool:
@@ -55,13 +65,13 @@ class LocalModel:
         if hasattr(self.processor.image_processor, "do_image_splitting"):
             self.processor.image_processor.do_image_splitting = False  # tiles of a generated image add only time
 
-    def __call__(self, images: list[Image], questions: list[str]) -> list[str]:
+    def __call__(self, images: Sequence[Shown], questions: list[str]) -> list[str]:
         inputs = self._inputs(images, questions)
         tokens = self.network.generate(**inputs, max_new_tokens=self.max_tokens, do_sample=False)
         prompt_length = inputs.input_ids.shape[1]
         return self.processor.batch_decode(tokens[:, prompt_length:], skip_special_tokens=True)
 
-    def yes_or_no(self, images: list[Image], questions: list[str]) -> list[YesNo]:
+    def yes_or_no(self, images: Sequence[Shown], questions: list[str]) -> list[YesNo]:
         # Unlike a plain forward pass, `generate` leaves the padding out of the positions.
         output = self.network.generate(
             **self._inputs(images, questions),
@@ -86,13 +96,13 @@ class LocalModel:
                 raise InputError(f'{tokenizer.name_or_path} has no single token for "{word}"')
         return found
 
-    def _inputs(self, images: list[Image], questions: list[str]) -> Any:
+    def _inputs(self, images: Sequence[Shown], questions: list[str]) -> Any:
         texts = []
-        for question in questions:
-            message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}
+        pictures = list(map(_each, images))
+        for own, question in zip(pictures, questions, strict=True):
+            message = {"role": "user", "content": [*[{"type": "image"}] * len(own), {"type": "text", "text": question}]}
             texts.append(self.processor.apply_chat_template([message], add_generation_prompt=True))
-        one_image_each = [[image] for image in images]
-        inputs = self.processor(text=texts, images=one_image_each, return_tensors="pt", padding=True)
+        inputs = self.processor(text=texts, images=pictures, return_tensors="pt", padding=True)
         return inputs.to(self.network.device, self.network.dtype)
 
     def to(self, device: torch.device) -> None:
@@ -114,17 +124,17 @@ class OpenAIEndpoint:
         self.headers = json_headers(config.api_key_env)
         self._pool = DaemonPool(config.parallel_requests)
 
-    def __call__(self, images: list[Image], questions: list[str]) -> list[str]:
+    def __call__(self, images: Sequence[Shown], questions: list[str]) -> list[str]:
         return list(self._pool.map(self._describe, images, questions))
 
-    def yes_or_no(self, images: list[Image], questions: list[str]) -> list[YesNo]:
+    def yes_or_no(self, images: Sequence[Shown], questions: list[str]) -> list[YesNo]:
         return list(self._pool.map(self._weigh, images, questions))
 
-    def _describe(self, image: Image, question: str) -> str:
+    def _describe(self, image: Shown, question: str) -> str:
         no_answer: str = NoAnswer()
         return self._ask(image, question, _caption, no_answer)
 
-    def _weigh(self, image: Image, question: str) -> YesNo:
+    def _weigh(self, image: Shown, question: str) -> YesNo:
         neither = cast(YesNo | None, YesNo(0.0, 0.0))
         answer = self._ask(image, question, _yes_or_no, neither, logprobs=True)
         if answer is None:
@@ -135,10 +145,10 @@ class OpenAIEndpoint:
         return answer
 
     def _ask(
-        self, image: Image, question: str, parse: Callable[[bytes], Answer], if_refused: Answer, **extras: int
+        self, image: Shown, question: str, parse: Callable[[bytes], Answer], if_refused: Answer, **extras: int
     ) -> Answer:
-        picture = "data:image/jpeg;base64," + base64.b64encode(encode(image, "JPEG", quality=95)).decode()
-        content = [{"type": "image_url", "image_url": {"url": picture}}, {"type": "text", "text": question}]
+        pictures = [{"type": "image_url", "image_url": {"url": _as_url(picture)}} for picture in _each(image)]
+        content = [*pictures, {"type": "text", "text": question}]
         chat = {"model": self.config.model, "messages": [{"role": "user", "content": content}]}
 
         options = ({"top_logprobs": _TOP_LOGPROBS} if extras else {}) | self.options

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,8 +11,9 @@ from diffusion_rl import redaction
 from diffusion_rl.config.rewards import PLACEHOLDER, JudgeConfig, OcrConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.images import to_pil
+from diffusion_rl.models.editing import source_images, source_picture
 from diffusion_rl.rewards.base import Reward, fields_of
-from diffusion_rl.rewards.captioners import NoAnswer, load_vlm
+from diffusion_rl.rewards.captioners import NoAnswer, Shown, load_vlm
 
 log = redaction.logger(__name__)
 
@@ -78,9 +80,13 @@ class Judge(Reward):
 
     def check_prompt(self, prompt: str) -> None:
         fill(self.config.question, prompt)
+        if self.config.show_source:
+            source_picture(prompt)
 
     def __call__(self, images: Tensor, prompts: list[str]) -> list[float]:
-        pictures = to_pil(images)
+        pictures: Sequence[Shown] = to_pil(images)
+        if self.config.show_source:
+            pictures = list(zip(to_pil(source_images(prompts)), to_pil(images), strict=True))
         questions = [fill(self.config.question, prompt) for prompt in prompts]
         if scale := self.config.scale:
             return self._shares_of_scale(self.vlm(pictures, questions), scale)

@@ -14,21 +14,26 @@ from diffusion_rl.config.rewards import SimilarityConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import atomic, cache_folder, hash_texts, sha256
 from diffusion_rl.io.hub import checksum
+from diffusion_rl.io.images import to_uint8
 from diffusion_rl.io.pictures import decode_image, images_among, list_files, without_labels
+from diffusion_rl.models.editing import source_images, source_picture
 from diffusion_rl.models.vision import load_vision
 from diffusion_rl.rewards.base import VisionReward
 
 
 class Similarity(VisionReward):
-    """mean cos(image, liked) - mean cos(image, disliked)."""
+    """mean cos(image, liked) - mean cos(image, disliked). What is liked may be the image's own source."""
 
     def __init__(self, config: SimilarityConfig) -> None:
-        liked = _picture_files("liked", config.liked)
+        liked = _picture_files("liked", config.liked) if config.liked else []
         disliked = _picture_files("disliked", config.disliked) if config.disliked else []
         self.model = load_vision(config.model)
-        self.direction = self._mean_features(liked)
-        if disliked:
-            self.direction = self.direction - self._mean_features(disliked)
+        self.liked = self._mean_features(liked) if liked else None
+        self.disliked = self._mean_features(disliked) if disliked else torch.zeros(())
+
+    def check_prompt(self, prompt: str) -> None:
+        if self.liked is None:
+            source_picture(prompt)
 
     def _mean_features(self, files: list[Path]) -> Tensor:
         """They are cached by the files' content and the model."""
@@ -44,7 +49,8 @@ class Similarity(VisionReward):
 
     def with_gradient(self, images: Tensor, prompts: list[str]) -> Tensor:
         features = F.normalize(self.model.forward(images).features)
-        return features @ self.direction.to(features)
+        liked = F.normalize(self.model.features(to_uint8(source_images(prompts)))) if self.liked is None else self.liked
+        return (features * (liked.to(features) - self.disliked.to(features))).sum(1)
 
 
 def _picture_files(key: str, folder: str) -> list[Path]:

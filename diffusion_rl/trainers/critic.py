@@ -30,6 +30,7 @@ from diffusion_rl.functional.critic import (
 )
 from diffusion_rl.functional.losses import distance, noised
 from diffusion_rl.functional.randomness import generators_for, randint
+from diffusion_rl.models.editing import prompt_key
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.sampler import conditioned, initial_noise, path
 from diffusion_rl.trainers.base import Update
@@ -78,6 +79,10 @@ class Pool:
     def with_latents(self, latents: Tensor, prompts: Sequence[str]) -> "Pool":
         joined = torch.cat([self.latents, latents])[-_RECENT_LATENTS:]
         return replace(self, latents=joined, latent_prompts=[*self.latent_prompts, *prompts][-_RECENT_LATENTS:])
+
+    def renamed(self, rename: Callable[[str], str]) -> "Pool":
+        prompts, latent_prompts = (list(map(rename, own)) for own in (self.prompts, self.latent_prompts))
+        return replace(self, prompts=prompts, latent_prompts=latent_prompts)
 
     @cached_property
     def group_of(self) -> dict[str, int]:
@@ -287,12 +292,13 @@ class CriticTrainer(RewardedTrainer):
         return lambda: state
 
     def state_dict(self) -> dict[str, Any]:
-        pool = {part.name: getattr(self.pool, part.name) for part in fields(Pool)}
+        saved = self.pool.renamed(prompt_key)
+        pool = {part.name: getattr(saved, part.name) for part in fields(Pool)}
         counts = {"rollouts": self.rollouts, "scores_asked": self.scores_asked}
         return super().state_dict() | counts | {"pool": pool, "unit": self.unit, "caution": self.caution}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self.pool = Pool(**state["pool"])
+        self.pool = Pool(**state["pool"]).renamed(self.prompts.with_key)
         self.rollouts, self.scores_asked = state["rollouts"], state["scores_asked"]
         self.unit, self.caution = state["unit"], state["caution"]

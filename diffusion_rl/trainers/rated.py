@@ -16,7 +16,7 @@ from torchvision.transforms.v2.functional import pil_to_tensor
 
 from diffusion_rl import redaction
 from diffusion_rl.config.rewards import RatingsConfig
-from diffusion_rl.errors import RewardError
+from diffusion_rl.errors import InputError, RewardError
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.io.images import encode, to_pil
 from diffusion_rl.io.messages import show_link
@@ -50,6 +50,8 @@ class RatedTrainer(CriticTrainer):
 
     def prepare(self) -> None:
         super().prepare()
+        if self.model.edits:
+            raise InputError("ratings does not apply to editing, because the page shows no source pictures")
         (self.ratings,) = (reward for reward in self.settings.rewards if isinstance(reward, RatingsConfig))
         self.folder = Path(self.config.output_dir, FOLDER)
         self.absorbed: list[int] = []
@@ -172,8 +174,7 @@ class RatedTrainer(CriticTrainer):
         files = [saved.folder / rating.file for rating in saved.ratings]
         pictures = [ImageOps.fit(decode_image(file, str(file)), (width, height)) for file in files]
         images = torch.stack([pil_to_tensor(picture) for picture in pictures]) / 255
-        known = {prompt: prompt for prompt in self.prompts.training}  # which may carry fields
-        prompts = [known.get(rating.prompt, rating.prompt) for rating in saved.ratings]
+        prompts = [self.prompts.with_key(rating.prompt) for rating in saved.ratings]
         with self.rewards.scoring(Processes()) as scoring:
             scoring.submit(images, prompts)
             scores = scoring.gather() @ self.rewards.weights

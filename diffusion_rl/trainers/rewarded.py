@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
+from itertools import cycle
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from diffusion_rl.errors import InputError, RewardError
 from diffusion_rl.functional.losses import distance
 from diffusion_rl.functional.randomness import generator, permutation, randint
 from diffusion_rl.io.files import hash_texts
+from diffusion_rl.models.editing import prompt_key, source_of, with_source
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.sampler import GuidedModel, Predictor, Sampler, guide
@@ -42,7 +44,8 @@ class Prompts:
         self.training = _load(config, model, rewards)
         self.evaluation = self.training
         if config.evaluate and config.evaluate.prompts:
-            self.evaluation = config.evaluate.prompts
+            self.evaluation = list(map(with_source, config.evaluate.prompts, cycle(map(source_of, self.training))))
+        self._by_key = {prompt_key(prompt): prompt for prompt in self.training}
         model.with_embeddings(Inputs(self.training[:1]))  # refuses a model that prompts cannot drive
         model.expect_prompts(self.training)
 
@@ -56,6 +59,10 @@ class Prompts:
         shuffled = cache(partial(permutation, len(self.training), self.seed, "prompts in turn"))
         places = (divmod(index, len(self.training)) for index in range(rollout * count, (rollout + 1) * count))
         return [self.training[shuffled(lap)[place]] for lap, place in places]
+
+    def with_key(self, key: str) -> str:
+        """The prompt that was saved under this `prompt_key`, with its fields and its source."""
+        return self._by_key.get(key, key)
 
     def some(self, prompts: Sequence[str], count: int, purpose: str) -> list[str]:
         """At most `count` different ones of `prompts`, chosen at random and kept in their order."""
@@ -74,7 +81,10 @@ def _load(config: Stage, model: DiffusionModel, rewards: Sequence[RewardConfig])
     if isinstance(config.data, PromptsConfig):
         if uses == {"ignored"}:
             raise InputError("data has no effect, because neither the model nor a reward reads prompts")
-        prompts = load_prompts(config.data)
+        prompts = load_prompts(config.data, model)
+        model.edits |= any(map(source_of, prompts))
+        if model.edits and not all(map(source_of, prompts)):
+            raise InputError('data: this model edits, so data.source must be a table of "prompt" and "source" columns')
         log.info('%d prompts, of which the first is "%.100s"', len(prompts), prompts[0])
         return prompts
     if "required" in uses:
@@ -174,7 +184,10 @@ class RewardedTrainer(Trainer):
 
     def fingerprints(self) -> dict[str, str]:
         fields = [json.dumps(fields_of(prompt), sort_keys=True) for prompt in self.prompts.training]
-        return {"the prompts": hash_texts(self.prompts.training), "the prompts' fields": hash_texts(fields)}
+        return {
+            "the prompts": hash_texts(map(prompt_key, self.prompts.training)),
+            "the prompts' fields": hash_texts(fields),
+        }
 
     def check_result(self) -> None:
         self.signal.check(is_last_chance=True)

@@ -14,6 +14,7 @@ from diffusion_rl.functional import policy
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import permutation
 from diffusion_rl.io.messages import Counter
+from diffusion_rl.models.editing import prompt_key
 from diffusion_rl.trainers.rewarded import RewardedTrainer
 
 
@@ -186,7 +187,7 @@ class Rollouts:
 
     def _state_dict(self, history: dict[str, list[float]], updates_left: int) -> dict[str, Any]:
         """Unfinished rollouts are saved in sample order, so that any number of processes can go on with them."""
-        state: dict[str, Any] = {"history": list(history.items())}
+        state: dict[str, Any] = {"history": [(prompt_key(prompt), past) for prompt, past in history.items()]}
         if updates_left:
             state["trajectories"] = {}
             for name in self._kept[self.own_samples[0]]:
@@ -196,7 +197,7 @@ class Rollouts:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.advantages.history = dict(state["history"])
+        self.advantages.history = {self.trainer.prompts.with_key(key): past for key, past in state["history"]}
         if "trajectories" in state:
             for sample in self.own_samples:
                 self._kept[sample] = {name: values[sample].clone() for name, values in state["trajectories"].items()}

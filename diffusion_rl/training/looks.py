@@ -1,6 +1,7 @@
 """Looking at the model between updates: evaluation, the watch, the validation loss and previews."""
 
 import math
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from diffusion_rl.evaluation.evaluator import Evaluator
 from diffusion_rl.evaluation.probe import Probe
 from diffusion_rl.evaluation.watch import Findings, Watch, usual_seeds, watch_sampler
 from diffusion_rl.io.images import to_pil
+from diffusion_rl.models.editing import source_of, with_source
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.sampler import check_settings
 from diffusion_rl.rewards.collection import Rewards
@@ -71,6 +73,7 @@ class Looks:
         """What reports and cards need to know of the looks."""
         return {
             "preview_prompts": self.preview_inputs.prompts if self.preview_inputs else [],
+            "edits": self.trainer.model.edits,
             "evaluation": self.evaluator.method() if self.evaluator else {},
         }
 
@@ -171,9 +174,13 @@ def _named(prefix: str, scores: dict[str, float]) -> dict[str, float]:
 
 def _preview_inputs(trainer: Trainer) -> Inputs:
     count = trainer.config.sample.previews
-    if prompts := trainer.config.sample.preview_prompts:
-        return Inputs([prompts[index % len(prompts)] for index in range(count)])
-    return Inputs.joined(list(trainer.held_out(count)))
+    prompts = trainer.config.sample.preview_prompts
+    if prompts and not trainer.model.edits:
+        return Inputs(list(islice(cycle(prompts), count)))
+    held_out = Inputs.joined(list(trainer.held_out(count)))
+    if prompts:
+        return Inputs(list(map(with_source, cycle(prompts), map(source_of, held_out.prompts))))
+    return held_out
 
 
 def _usual_watch(trainer: RewardedTrainer, settings: WatchConfig) -> Watch:

@@ -4,11 +4,17 @@ import math
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from benchmarks.race import course
-from benchmarks.race.course import COUNTS, START, Looks, arrival
+from benchmarks.race.contenders import Entry
+from benchmarks.race.course import COUNTS, NO_COSTS, Looks, arrival
+from benchmarks.race.goals import arrivals, comparisons
 from benchmarks.race.judge import Verdict
+from benchmarks.race.limit import STRENGTHS, reweighted
 from benchmarks.race.standings import Standing
+
+START = NO_COSTS | Verdict(progress=0.0, variety=1.0, distance=1.0, recognised=0.8)._asdict()
 
 
 def curve(*looks):
@@ -30,9 +36,9 @@ def test_a_run_that_arrives_and_is_spoilt_between_two_looks_is_looked_at_more_cl
         return {"lora": epochs, "seconds": epochs, **dict.fromkeys(COUNTS, 0)}
 
     def verdict(task, epochs, start):
-        return Verdict(progress=epochs / 4, variety=1.0 if epochs <= 4 else 0.1, distance=1.0)
+        return Verdict(progress=epochs / 4, variety=1.0 if epochs <= 4 else 0.1, distance=1.0, recognised=0.8)
 
-    judge = SimpleNamespace(task=None, start=None, draw=lambda epochs: epochs)
+    judge = SimpleNamespace(task=None, start=0, draw=lambda epochs: epochs)
     monkeypatch.setattr(course, "_judge", lambda *_: judge)
     monkeypatch.setattr(course, "_worker", lambda _: SimpleNamespace(ask=ask))
     monkeypatch.setattr(course, "verdict", verdict)
@@ -59,3 +65,26 @@ def test_a_standing_is_the_median_seed_or_a_bound_on_it(curves, has_arrived, lea
     standing = Standing([], curves)
     assert standing.has_arrived == has_arrived
     assert standing.least_epochs == pytest.approx(least_epochs)
+
+
+def test_the_limit_of_a_gaussian_under_a_linear_reward_is_a_shift_that_keeps_its_variety():
+    pictures = torch.randn(1, 200_000, 2, generator=torch.Generator().manual_seed(0))
+    points = reweighted(pictures, 5 * pictures[..., 0], pictures[..., 0])
+    for strength, (mean, variety) in zip(STRENGTHS[:9].tolist(), points, strict=False):
+        assert (mean, variety) == pytest.approx((strength, 1), abs=0.03)
+
+
+def test_rivals_are_compared_where_the_critic_arrives_and_one_that_ran_out_of_time_gives_a_bound(monkeypatch):
+    def standing(contender, task, curve):
+        return Standing([Entry(contender, "sd", task, {}, 0)], [curve])
+
+    monkeypatch.setattr(Standing, "pace", {"queries": 10, "forward": 3, "backward": 1})
+    standings = [
+        *(standing("critic_small", task, ARRIVES_AT_5) for task in ("size", "following")),
+        standing("critic_small", "jpeg", SPOILT),
+        *(standing("rl_small", task, ARRIVES_AT_20) for task in ("size", "jpeg")),
+        standing("rl_small", "following", SPOILT),
+        standing("TRL DDPO", "size", GIVEN_UP_AT_8),
+    ]
+    assert list(comparisons(standings)) == [["rl_small", "1", "4", "4"], ["TRL DDPO", "1", "over 1.6", "over 1.6"]]
+    assert arrivals(standings) == {"critic_small": (2, 3), "rl_small": (2, 3), "TRL DDPO": (0, 1)}

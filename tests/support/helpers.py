@@ -162,6 +162,18 @@ def write_pairs(folder, count):
     return folder
 
 
+def write_edits(folder, count, size=(16, 16)):
+    """A folder whose table serves as edits, as pairs and as prompts. All rows have the same words."""
+    write_pairs(folder := Path(folder), count)
+    rows = [json.loads(line) for line in (folder / "metadata.jsonl").read_text().splitlines()]
+    for index, row in enumerate(rows):
+        row |= {"file_name": row["chosen"], "prompt": "brighter", "source": f"{index}-source.png"}
+        picture(index, size).save(folder / row["source"])
+        picture(index, size).point(lambda x: 128 + x // 2).save(folder / row["chosen"])
+    (folder / "metadata.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder
+
+
 def write_tar(path, members):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with tarfile.open(path, "w") as archive:

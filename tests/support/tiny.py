@@ -1,6 +1,7 @@
 """Tiny checkpoints of every family, saved by the stock libraries, and short configs for them."""
 
 import json
+import re
 import string
 from itertools import pairwise
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import diffusers
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from tokenizers.pre_tokenizers import ByteLevel
 
 from diffusion_rl.config.stage import merge
@@ -110,6 +111,24 @@ def schnell(folder):
     flux(folder, guidance_embeds=False)
 
 
+def as_pipeline(folder, name, **components):
+    index = json.loads((folder / "model_index.json").read_text())
+    (folder / "model_index.json").write_text(json.dumps(index | {"_class_name": name, **components}))
+
+
+def kontext(folder):
+    flux(folder)
+    as_pipeline(folder, "FluxKontextPipeline")
+    attentive(folder)
+
+
+def attentive(folder):
+    """With its starting weights, a transformer's tokens hardly affect one another, and a source would go unseen."""
+    weights = load_file(path := folder / "transformer/diffusion_pytorch_model.safetensors")
+    gains = {name: 10 if re.search(r"to_v|to_qkv|mod.*weight|norm1?\.linear", name) else 1 for name in weights}
+    save_file({name: gains[name] * weight for name, weight in weights.items()}, path, {"format": "pt"})
+
+
 def qwen_tokenizer():
     """A token for each byte, and a chat template that shows whether thinking is on."""
     vocab = {letter: index for index, letter in enumerate(sorted(ByteLevel.alphabet()))}
@@ -118,6 +137,8 @@ def qwen_tokenizer():
     return words
 
 
+VISION_TOKENS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+VISION_IDS = {"vision_start_token_id": 259, "image_token_id": 260, "vision_end_token_id": 261}
 LANGUAGE = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1}
 
 
@@ -140,6 +161,11 @@ def klein(folder, is_distilled=False):
         diffusers.Flux2Transformer2DModel(**shape, **inputs),
         is_distilled,
     ).save_pretrained(folder)
+
+
+def klein_edit(folder):
+    klein(folder)
+    attentive(folder)
 
 
 def distilled_klein(folder):
@@ -184,8 +210,9 @@ def turbo(folder):
     with_scheduler(folder, diffusers.EulerAncestralDiscreteScheduler, timestep_spacing="trailing")
 
 
-def qwen_image(folder):
+def qwen_image(folder, zero_cond_t=False):
     shape = {"num_layers": 2, "attention_head_dim": 8, "num_attention_heads": 2, "axes_dims_rope": (2, 2, 4)}
+    shape["zero_cond_t"] = zero_cond_t
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [2, 1, 1]}
     text = {"vocab_size": 264, "num_hidden_layers": 1, "initializer_range": 0.3, "rope_parameters": rope, **LANGUAGE}
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 8}
@@ -195,14 +222,31 @@ def qwen_image(folder):
         diffusers.FlowMatchEulerDiscreteScheduler(**shift),
         diffusers.AutoencoderKLQwenImage(8, 4, [1, 1], 1, temperal_downsample=[False], **statistics),
         transformers.Qwen2_5_VLForConditionalGeneration(
-            transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision)
+            transformers.Qwen2_5_VLConfig(text_config=text, vision_config=vision, **VISION_IDS)
         ),
         qwen_tokenizer(),
         diffusers.QwenImageTransformer2DModel(in_channels=16, out_channels=4, joint_attention_dim=8, **shape),
     ).save_pretrained(folder)
 
 
+def qwen_edit(folder, name="QwenImageEditPipeline", **options):
+    qwen_image(folder, **options)
+    words = qwen_tokenizer()
+    words.add_tokens(VISION_TOKENS, special_tokens=True)
+    assert words.convert_tokens_to_ids(VISION_TOKENS) == list(VISION_IDS.values())
+    pictures = transformers.Qwen2VLImageProcessor(size={"shortest_edge": 28**2, "longest_edge": 84**2})
+    processor = transformers.Qwen2VLProcessor(pictures, words, transformers.Qwen2VLVideoProcessor())
+    processor.save_pretrained(folder / "processor")
+    as_pipeline(folder, name, processor=["transformers", "Qwen2VLProcessor"])
+    attentive(folder)
+
+
+def qwen_edit_plus(folder):
+    qwen_edit(folder, "QwenImageEditPlusPipeline", zero_cond_t=True)
+
+
 LARGE_FLOWS = ["flux", "klein", "z_image", "qwen_image"]
+EDITORS = ["kontext", "klein_edit", "qwen_edit"]
 
 
 def classifier(folder):
@@ -307,7 +351,7 @@ def config(built, pictures, kind, family="sd", **sections):
     else:
         raw["model"] = {"pretrained": built(family)}
         raw["unet"] = {} if kind == "textual_inversion" else {"lora": {"rank": 2, "alpha": 6}}
-    if family in (*LARGE_FLOWS, "schnell", "distilled_klein", "z_image_turbo"):
+    if family in (*LARGE_FLOWS, *EDITORS, "qwen_edit_plus", "schnell", "distilled_klein", "z_image_turbo"):
         raw["sample"]["size"] = SIZE
     if kind == "dpo":
         raw["data"] = {"type": "pairs", "path": str(Path(pictures).with_name("pairs"))}

@@ -3,11 +3,15 @@
 import json
 import logging
 import time
+from functools import lru_cache
 from importlib import import_module
 from pathlib import Path
 
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
 import diffusion_rl
-from benchmarks.race.workers.serving import score, serve
+from benchmarks.race.workers.serving import costs, score, serve
 from diffusion_rl import train
 
 IS_FIRST_RELEASE = "first-release" in diffusion_rl.__file__
@@ -47,6 +51,30 @@ def _time_budget_start():
     budget.__init__ = timed
 
 
+def _count_partial_passes():
+    """The critic's passes stop after its last features, and count as their share of a whole pass's arithmetic."""
+    kind = import_module("diffusion_rl.models.model").DiffusionModel
+    feature_maps = kind.feature_maps
+
+    @lru_cache(1)
+    @torch.no_grad()
+    def share(model):
+        operations = []
+        for run in (feature_maps, kind.own_forward):
+            with FlopCounterMode(display=False) as counter:
+                run(model, *model.made_up_inputs())
+            operations.append(counter.get_total_flops())
+        costs["forward"] -= 1  # which was only for this measurement
+        return operations[0] / operations[1]
+
+    def counted(model, x, *arguments):
+        passes = len(x) * share(model)
+        costs.update(forward=passes, backward=passes if x.requires_grad else 0)
+        return feature_maps(model, x, *arguments)
+
+    kind.feature_maps = counted
+
+
 @diffusion_rl.reward
 def reward(images, prompts):
     return score(Run.task, images, prompts)
@@ -56,4 +84,5 @@ if __name__ == "__main__":
     logging.getLogger("diffusion_rl").addHandler(logging.NullHandler())
     if not IS_FIRST_RELEASE:
         _time_budget_start()
+        _count_partial_passes()
     serve(Run)

@@ -29,6 +29,7 @@ class ListedData(ImageData):
         self.buckets = buckets
         self.seed = seed
         self.processes = processes
+        self.has_sources = examples[0].source_content is not None
         self.parts = split(examples, _content_key, config.splits, seed, "images")
         captioned = [example for example in self.parts["train"] if example.caption is not None]
         self.captions = [
@@ -169,6 +170,7 @@ def _as_json(example: Example) -> dict[str, Any]:
         "cell": [content.row_group, content.row, content.column] if isinstance(content, Cell) else None,
         "has_block": example.block is not None,
         "mask": example.mask_content and str(example.mask_content),
+        "source": example.source_content and str(example.source_content),
         "rejected": example.rejected and _as_json(example.rejected),
     }
 
@@ -186,5 +188,6 @@ def _from_json(fields: dict[str, Any]) -> Example:
         geometry=fields["geometry"] and Geometry(*fields["geometry"]),
         block=(file, cell.row_group) if cell and fields["has_block"] else None,
         mask_content=fields["mask"] and Path(fields["mask"]),
+        source_content=fields["source"] and Path(fields["source"]),
         rejected=fields["rejected"] and _from_json(fields["rejected"]),
     )

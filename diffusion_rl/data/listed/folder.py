@@ -24,7 +24,17 @@ from diffusion_rl.data.examples import (
 )
 from diffusion_rl.data.images import Geometry
 from diffusion_rl.data.listed import layouts
-from diffusion_rl.data.tables import COLUMNAR, Cell, ColumnarFile, find_column, forget_cells, local_copy, training_files
+from diffusion_rl.data.sources import Sources, listed_sources, matching_sources
+from diffusion_rl.data.tables import (
+    COLUMNAR,
+    Cell,
+    ColumnarFile,
+    Row,
+    find_column,
+    forget_cells,
+    local_copy,
+    training_files,
+)
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.io.files import atomic, cache_folder, hash_texts
@@ -50,11 +60,16 @@ class Folder:
         self.images = images_among(self.files)
         if not self.images:
             raise InputError(f"{path} holds no images; looked in its subfolders too, for .{', .'.join(EXTENSIONS)}")
+        self.tables = [name for name, file in self.files.items() if file.name.lower() in layouts.NAMES]
         self._spellings = {name.lower(): name for name in self.files}
 
     def find(self, name: str) -> str | None:
         """Return the name of the file that is called `name`, in any case of letters."""
         return name if name in self.files else self._spellings.get(name.lower())
+
+    def listed_in(self, table: str, written: str) -> str | None:
+        """As `find`, for a name that is relative to one of its tables."""
+        return self.find(posixpath.normpath(posixpath.join(posixpath.dirname(table), written)))
 
     def sidecar_caption(self, image: str, extensions: Sequence[str]) -> Lines | None:
         """Read the caption in the file beside an image, if there is one."""
@@ -81,10 +96,10 @@ def check_layout(config: FolderConfig) -> None:
         layouts.check_folder_names(config.path, without_labels(images_among(list_files(local_copy(config.path)))))
 
 
-def scan_folder(config: FolderConfig, read_captions: bool) -> list[Example]:
+def scan_folder(config: FolderConfig, read_captions: bool, sources: Sources = "ignored") -> list[Example]:
     """Return the usable examples."""
     broken = BrokenSamples(config.path, config.max_broken)
-    listed = _list_pictures(config, read_captions and config.caption is None, broken)
+    listed = _list_pictures(config, read_captions and config.caption is None, sources, broken)
     captioner = Captioner(config.caption_lines)
 
     def examine(job: Sequence[_Listed]) -> list[Example]:
@@ -114,6 +129,8 @@ def _examined(picture: _Listed, captioner: Captioner, sizes: dict[str, list[int]
             image = decode_image(read.content, example.name)
             if read.mask_content:
                 decode_image(read.mask_content, str(example.mask_content))
+            if read.source_content is not None:
+                decode_image(read.source_content, str(example.source_content))
             sizes[read.digest] = [image.height, image.width]
         examined = replace(example, digest=read.digest, geometry=Geometry(*sizes[read.digest]))
         return captioner(examined, picture.caption())
@@ -135,14 +152,18 @@ def _known_sizes(folder: str) -> Iterator[dict[str, list[int]]]:
             partial.write_text(json.dumps(sizes))
 
 
-def _list_pictures(config: FolderConfig, read_captions: bool, broken: BrokenSamples) -> list[_Listed]:
+def _list_pictures(config: FolderConfig, read_captions: bool, sources: Sources, broken: BrokenSamples) -> list[_Listed]:
     path = local_copy(config.path)
     tables = [path] if path.suffix.lower() in COLUMNAR else training_files(path, COLUMNAR)
     tables = [table for table in tables if _has_pictures(table)]
     loose = images_among(list_files(path)) if tables else {}
     # A data set's page may have a few pictures beside its tables.
     if not tables or (loose and not (path / "README.md").exists()):
-        return _picture_files(Folder(path), config, read_captions, broken)
+        folder = Folder(path)
+        edits = [] if config.source_path else _listed_edits(folder, config, read_captions, sources)
+        return edits or _picture_files(folder, config, read_captions, broken)
+    if config.source_path:
+        raise InputError(f"data.source_path has no effect, because {config.path} holds its pictures in tables")
     if config.masks:
         raise InputError(f"data.masks has no effect, because {config.path} holds its pictures in tables")
     if loose:
@@ -180,6 +201,13 @@ def _picture_files(folder: Folder, config: FolderConfig, read_captions: bool, br
     if not names:
         raise InputError(f"{config.path} holds masks, and no other images")
     masks = _masks(folder, config, len(folder.images) - len(names))
+    sources = {}
+    if config.source_path:
+        source_folder = Path(config.source_path)
+        names = [name for name in names if not folder.images[name].resolve().is_relative_to(source_folder.resolve())]
+        if not names:
+            raise InputError(f"data.source_path: {source_folder} holds the results too; give each a folder of its own")
+        sources = matching_sources(source_folder, {name: folder.images[name] for name in names})
     concepts = {} if is_plain else layouts.concepts_by_folder(config.path, names)
     in_tables = _listed_captions(folder, config, broken) if read_captions else {}
 
@@ -197,8 +225,34 @@ def _picture_files(folder: Folder, config: FolderConfig, read_captions: bool, br
         path = folder.images[name]
         repeats = concepts[posixpath.dirname(name)].repeats if concepts else 1
         example = Example(str(path), path, config.caption, repeats=repeats, mask_content=masks.get(name))
+        example = replace(example, source_content=sources.get(name))
         listed.append(_Listed(example, partial(caption, name) if read_captions else _no_caption))
     return listed
+
+
+def _listed_edits(folder: Folder, config: FolderConfig, read_captions: bool, sources: Sources) -> list[_Listed]:
+    """One for each row of the metadata, if it names sources. The folder's other pictures are not results."""
+    if sources == "ignored":
+        return []
+    rows = [(table, row) for table in folder.tables for row in layouts.metadata_rows(folder.files[table])]
+    files = listed_sources([(folder.files[table], row) for table, row in rows], sources)
+    if not files:
+        return []
+    masks = _masks(folder, config, len(folder.images) - len(without_labels(folder.images)))
+    listed = []
+    for (table, row), source in zip(rows, files, strict=True):
+        name = folder.listed_in(table, layouts.file_name(row))
+        if name is None:
+            raise InputError(f"{row.where}: {layouts.file_name(row)} does not exist")
+        path = folder.files[name]
+        example = Example(str(path), path, config.caption, mask_content=masks.get(name), source_content=source)
+        listed.append(_Listed(example, partial(_caption_of, row, config) if read_captions else _no_caption))
+    return listed
+
+
+def _caption_of(row: Row, config: FolderConfig) -> Lines:
+    _, caption = layouts.name_and_caption(row, config.caption_column)
+    return caption
 
 
 def _masks(folder: Folder, config: FolderConfig, labels: int) -> dict[str, Path]:
@@ -215,7 +269,7 @@ def _masks(folder: Folder, config: FolderConfig, labels: int) -> dict[str, Path]
 
 def _listed_captions(folder: Folder, config: FolderConfig, broken: BrokenSamples) -> dict[str, Lines]:
     """Return the captions that the folder's metadata files give, by the image's name."""
-    tables = {name: path for name, path in folder.files.items() if path.name.lower() in layouts.NAMES}
+    tables = {name: folder.files[name] for name in folder.tables}
     if config.caption_column and not tables:
         raise InputError(
             f"data.caption_column has no effect, because {config.path} has no {' or '.join(layouts.NAMES)}"
@@ -229,8 +283,7 @@ def _listed_captions(folder: Folder, config: FolderConfig, broken: BrokenSamples
     for table, path in tables.items():
         rows = layouts.read_metadata(path, config.caption_column)
         for written, caption in rows.items():
-            relative = posixpath.normpath(posixpath.join(posixpath.dirname(table), written))
-            name = folder.find(relative)
+            name = folder.listed_in(table, written)
             if name:
                 captions[name] = caption
             else:

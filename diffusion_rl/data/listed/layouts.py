@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from diffusion_rl import redaction
 from diffusion_rl.data.examples import Lines, caption_columns, caption_lines
-from diffusion_rl.data.tables import Row, heading, object_rows
+from diffusion_rl.data.tables import Row, find_column, heading, object_rows
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.pictures import LABEL, comparable, without_labels
 
@@ -25,17 +25,31 @@ _OTHER_PURPOSES = {"test", "val", "valid", "validation", "reg", "regularization"
 
 def read_metadata(path: Path, column: str | None) -> dict[str, Lines]:
     """Return the captions by file name, relative to the metadata file."""
-    columns = [heading(name) for name in caption_columns(column)]
     captions: dict[str, Lines] = {}
-    for row in object_rows(path, [_FILE_COLUMN]):
-        name, caption = _name_and_caption(row, columns)
+    for row in metadata_rows(path):
+        name, caption = name_and_caption(row, column)
         if name in captions and captions[name] != caption:
             raise InputError(f"{row.where}: {name} is listed twice, with different captions")
         captions[name] = caption
     return captions
 
 
-def _name_and_caption(row: Row, columns: list[str]) -> tuple[str, Lines]:
+def metadata_rows(path: Path) -> list[Row]:
+    return object_rows(path, [_FILE_COLUMN])
+
+
+def file_name(row: Row) -> str:
+    """The row's picture, relative to the metadata file."""
+    name = row.cells.get(find_column(row.cells, [_FILE_COLUMN]))
+    if not isinstance(name, str):
+        raise InputError(f"{row.where}: needs {_FILE_COLUMN}, but has {', '.join(row.cells)}")
+    if not name.strip():
+        raise InputError(f"{row.where}: {_FILE_COLUMN} is empty")
+    return comparable(name)
+
+
+def name_and_caption(row: Row, caption_column: str | None) -> tuple[str, Lines]:
+    columns = [heading(name) for name in caption_columns(caption_column)]
     cells = {heading(column): value for column, value in row.cells.items()}
     name = cells.get(_FILE_COLUMN)
     captions = [cells[column] for column in columns if column in cells]
@@ -44,9 +58,7 @@ def _name_and_caption(row: Row, columns: list[str]) -> tuple[str, Lines]:
             f"{row.where}: needs {_FILE_COLUMN} and one of {', '.join(columns)}, "
             f"but has {', '.join(row.cells)}; data.caption_column names the captions' column"
         )
-    if not name.strip():
-        raise InputError(f"{row.where}: {_FILE_COLUMN} is empty")
-    return comparable(name), caption_lines(captions[0], row.where)
+    return file_name(row), caption_lines(captions[0], row.where)
 
 
 class Concept(NamedTuple):

@@ -4,6 +4,7 @@ A pair is the chosen picture's example, which holds the rejected one.
 """
 
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from diffusion_rl import redaction
 from diffusion_rl.config.data import PairsConfig
 from diffusion_rl.data.examples import BrokenSamples, Example
 from diffusion_rl.data.listed.folder import Folder
+from diffusion_rl.data.sources import Sources, listed_sources
 from diffusion_rl.data.tables import COLUMNAR, Cell, ColumnarFile, forget_cells, local_copy, object_rows, training_files
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import hash_texts, sha256
@@ -27,7 +29,7 @@ _PICTURES = ("jpg_0", "jpg_1")
 _LABEL = "label_0"  # 1 if the first picture wins, 0 if the second does, and 0.5 for a tie
 
 
-def read_pairs(config: PairsConfig, needs_prompts: bool) -> list[Example]:
+def read_pairs(config: PairsConfig, needs_prompts: bool, sources: Sources = "ignored") -> list[Example]:
     """Every pair that is not a tie. Pictures are not decoded until they are needed."""
     path = local_copy(config.path)
     if not path.exists():
@@ -39,7 +41,7 @@ def read_pairs(config: PairsConfig, needs_prompts: bool) -> list[Example]:
     needs_prompts = needs_prompts and config.caption is None
     tables = [path] if path.is_file() else training_files(path, [".parquet"])
     if (path / _TABLE).is_file():
-        pairs, ties = _folder_pairs(path, needs_prompts, BrokenSamples(config.path, config.max_broken))
+        pairs, ties = _folder_pairs(path, needs_prompts, sources, BrokenSamples(config.path, config.max_broken))
     elif tables:
         pairs, ties = parquet_pairs(tables, needs_prompts)
     else:
@@ -52,14 +54,16 @@ def read_pairs(config: PairsConfig, needs_prompts: bool) -> list[Example]:
     return [replace(pair, caption=config.caption) for pair in pairs]
 
 
-def _folder_pairs(path: Path, needs_prompts: bool, broken: BrokenSamples) -> tuple[list[Example], int]:
+def _folder_pairs(
+    path: Path, needs_prompts: bool, sources: Sources, broken: BrokenSamples
+) -> tuple[list[Example], int]:
     """The pairs, and the number of ties, which are the rows that name one picture twice."""
     folder = Folder(path)
     rows = object_rows(path / _TABLE)
     required = _KEYS if needs_prompts else _KEYS[1:]
     pairs = []
     ties = 0
-    for row in rows:
+    for row, source in zip_longest(rows, listed_sources([(path / _TABLE, row) for row in rows], sources)):
         if not all(isinstance(row.cells.get(name), str) for name in required):
             raise InputError(f"{row.where}: needs the texts {', '.join(required)}, but has {', '.join(row.cells)}")
         names = [folder.find(comparable(row.cells[side])) for side in ("chosen", "rejected")]
@@ -70,15 +74,15 @@ def _folder_pairs(path: Path, needs_prompts: bool, broken: BrokenSamples) -> tup
             ties += 1
         else:
             prompt = clean_line(row.cells["prompt"], row.where) if needs_prompts else None
-            pairs.append(_pair(files[0], files[1], prompt))
+            pairs.append(_pair(files[0], files[1], prompt, source))
     return pairs, ties
 
 
-def _pair(chosen: Path, rejected: Path, prompt: str | None) -> Example:
-    digest = sha256(chosen)
+def _pair(chosen: Path, rejected: Path, prompt: str | None, source: Path | None) -> Example:
+    digest = hash_texts([sha256(chosen), sha256(source)]) if source else sha256(chosen)
     # The rejected picture is fitted to the chosen one's size, so its pixels depend on both files.
     partner = Example(str(rejected), rejected, digest=hash_texts([digest, sha256(rejected)]))
-    return Example(str(chosen), chosen, prompt, digest=digest, rejected=partner)
+    return Example(str(chosen), chosen, prompt, digest=digest, rejected=partner, source_content=source)
 
 
 def parquet_pairs(paths: list[Path], needs_prompts: bool) -> tuple[list[Example], int]:

@@ -30,6 +30,7 @@ from diffusion_rl.data.images import Buckets
 from diffusion_rl.data.shards.embeddings import Embeddings, MissingEmbeddingError
 from diffusion_rl.data.shards.tars import READ_ERRORS, BadEndError, CaptionReader, TarSample, count_images, read_tar
 from diffusion_rl.data.shards.transfer import is_local, is_pipe, why_missing
+from diffusion_rl.data.sources import Sources
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import derive_seed
 from diffusion_rl.io.files import hash_texts
@@ -178,6 +179,7 @@ class StreamedData(ImageData):
         processes: Processes,
         captions: Captions,
         embedding_dim: int | None,
+        sources: Sources = "ignored",
     ) -> None:
         self.config = config
         self.buckets = buckets
@@ -193,8 +195,13 @@ class StreamedData(ImageData):
         self.embeddings: Embeddings | None = None
         if config.embeddings:
             self.embeddings = Embeddings(config.embeddings, embedding_dim or 0, self.shards.urls)
+        self.has_sources = sources == "required" or (sources == "optional" and self._begins_with_a_source())
         counts = [f"{len(urls)} {name} shards" for name, urls in self.parts.items() if urls]
         log.info("%s: %s", self.source, ", ".join(counts))
+
+    def _begins_with_a_source(self) -> bool:
+        examples = (sample.example for url in self.shards.urls for sample in self.shards.read(url, None))
+        return next((example.source_content is not None for example in examples if not example.error), False)
 
     @cached_property
     def epoch_samples(self) -> int:
@@ -293,6 +300,10 @@ class StreamedData(ImageData):
         example = sample.example
         if example.error:
             return example
+        if not self.has_sources:
+            example = replace(example, source_content=None)
+        elif example.source_content is None:
+            raise InputError(f"{example.name}: needs a KEY.source.png, the picture to be edited")
         if not self.config.masks:
             example = replace(example, mask_content=None)
         if self.config.caption is not None:

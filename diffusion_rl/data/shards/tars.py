@@ -79,7 +79,9 @@ def read_tar(url: str, captions: CaptionReader | None) -> Iterator[TarSample]:
             if key in unpaired:
                 raise InputError(f"{name}: its image and caption are not next to each other; use tar --sort=name")
             unpaired.add(key)
-        example = Example(name, image or b"", mask_content=_picture(files, "mask."))
+        example = Example(
+            name, image or b"", mask_content=_picture(files, "mask."), source_content=_picture(files, "source.")
+        )
         yield TarSample(_checked(example, files, captions), key, files.get("npy"))
 
 
@@ -116,7 +118,7 @@ def _samples_among(files: Files) -> list[Files]:
     elif pictures:
         parts = {name: parts[name] for name in (captioned if "" in pictures else pictures)}
     if "" in parts:
-        parts[""] |= {extension: content for extension, content in files.items() if extension.startswith("mask.")}
+        parts[""] |= {name: content for name, content in files.items() if name.startswith(("mask.", "source."))}
     return list(parts.values())
 
 

@@ -1,13 +1,17 @@
-"""FLUX.1: T5's tokens and CLIP's pooled vector, with the guidance scale as one more input."""
+"""FLUX.1 and Kontext: T5's tokens and CLIP's pooled vector, with the guidance scale as one more input."""
 
-import torch.nn.functional as F
+from dataclasses import replace
+
 from diffusers import FluxTransformer2DModel
+from diffusers.pipelines.flux.pipeline_flux_kontext import PREFERRED_KONTEXT_RESOLUTIONS
 from torch import Tensor
 
 from diffusion_rl.config.sections import Sections
 from diffusion_rl.errors import InputError
+from diffusion_rl.io.images import Size
 from diffusion_rl.models.codecs import Vae
 from diffusion_rl.models.conditioners import Augmentation, TextConditioner
+from diffusion_rl.models.editing import Editing
 from diffusion_rl.models.families.patches import JOINT_ATTENTION, TIMESTEPS, PatchTransformer
 from diffusion_rl.models.inputs import Condition, Inputs
 from diffusion_rl.models.model import DiffusionModel, Family, Guidance
@@ -20,12 +24,13 @@ _T5_TOKENS = 512
 
 class FluxTransformer(PatchTransformer):
     def __call__(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
+        pictures = self.pictures(x, condition)
         output = self.network(
-            self.tokens(x),
+            self.joined_tokens(pictures),
             condition["text"],
             condition["pooled"],
             t / TIMESTEPS,
-            img_ids=F.pad(self.rows_and_columns(x), (1, 0)),
+            img_ids=self.positions(pictures),
             txt_ids=x.new_zeros(condition["text"].shape[1], 3),
             guidance=condition["guidance"] if self.network.config.guidance_embeds else None,
         )
@@ -61,3 +66,19 @@ def load(source: Source, config: Sections) -> DiffusionModel:
     )
     vae = Vae.load(source, transformer.config.in_channels // 4)
     return DiffusionModel(family, FluxTransformer(transformer), vae, conditioner, scheduler)
+
+
+def _kontext_size(size: Size) -> Size:
+    """Of the sizes that Kontext was trained on, that with the nearest shape."""
+    sizes = [Size(height, width) for width, height in PREFERRED_KONTEXT_RESOLUTIONS]
+    return min(sizes, key=lambda other: abs(size.width / size.height - other.width / other.height))
+
+
+def _arguments_to_keep(size: Size) -> list[str]:
+    return [f"max_area={size.height * size.width}", "_auto_resize=False"]
+
+
+def load_kontext(source: Source, config: Sections) -> DiffusionModel:
+    model = load(source, config)
+    editing = Editing(_kontext_size, arguments_to_keep=_arguments_to_keep)
+    return replace(model, family=replace(model.family, pipeline="FluxKontextPipeline", editing=editing))

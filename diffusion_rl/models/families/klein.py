@@ -1,6 +1,8 @@
 """FLUX.2 klein: three layers of Qwen3 side by side, and a VAE whose latents are normalised patch by patch."""
 
+import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +12,10 @@ from torch import Tensor
 
 from diffusion_rl.config.sections import Sections
 from diffusion_rl.functional.schedules import Gaussian
+from diffusion_rl.io.images import Size
 from diffusion_rl.models.codecs import Vae
 from diffusion_rl.models.conditioners import LanguageConditioner
+from diffusion_rl.models.editing import Editing
 from diffusion_rl.models.families.patches import JOINT_ATTENTION, TIMESTEPS, PatchTransformer
 from diffusion_rl.models.inputs import Condition
 from diffusion_rl.models.model import DiffusionModel, Family, Guidance
@@ -20,6 +24,8 @@ from diffusion_rl.models.source import Source
 from diffusion_rl.models.text import Qwen3Encoder
 
 _TEXT_LAYERS = (9, 18, 27)
+_PICTURE_SPACING = 10
+_LARGEST_SOURCE = 1024**2
 _TARGETS = (*JOINT_ATTENTION, "to_qkv_mlp_proj", "attn.to_out", "linear_in", "linear_out")
 
 
@@ -28,10 +34,10 @@ class KleinTransformer(PatchTransformer):
 
     def __call__(self, x: Tensor, t: Tensor, condition: Condition) -> Tensor:
         words = torch.arange(condition["text"].shape[1], device=x.device)
-        image_ids = F.pad(self.rows_and_columns(x), (1, 1))
-        output = self.network(
-            self.tokens(x), condition["text"], t / TIMESTEPS, image_ids, F.pad(words[:, None], (3, 0))
-        )
+        pictures = self.pictures(x, condition)
+        image_ids = F.pad(self.positions(pictures, _PICTURE_SPACING), (0, 1))
+        text_ids = F.pad(words[:, None], (3, 0))
+        output = self.network(self.joined_tokens(pictures), condition["text"], t / TIMESTEPS, image_ids, text_ids)
         return self.from_tokens(output.sample, x)
 
     def sampling_mu(self, config: dict[str, Any], tokens: int, steps: int) -> float:
@@ -68,6 +74,11 @@ def _stock_arguments(scale: float, negative_prompt: str) -> list[str]:
     return [f"guidance_scale={scale}", *negative]
 
 
+def _source_size(size: Size, multiple: int) -> Size:
+    zoom = min(1.0, math.sqrt(_LARGEST_SOURCE / (size.height * size.width)))
+    return Size(*(int(zoom * side) // multiple * multiple for side in size))
+
+
 def load(source: Source, config: Sections) -> DiffusionModel:
     scheduler = sized_scheduler(source.scheduler(), config.scheduler)
     is_distilled = source.index().get("is_distilled", False)
@@ -79,4 +90,5 @@ def load(source: Source, config: Sections) -> DiffusionModel:
     transformer = source.denoiser(Flux2Transformer2DModel, "transformer")
     vae = KleinVae(source.component(AutoencoderKLFlux2, "vae")).checked(source, transformer.config.in_channels)
     conditioner = LanguageConditioner(KleinEncoder.load(source))
+    family = replace(family, editing=Editing(partial(_source_size, multiple=vae.downscale), is_required=False))
     return DiffusionModel(family, KleinTransformer(transformer), vae, conditioner, scheduler)

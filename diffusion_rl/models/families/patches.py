@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from diffusion_rl.functional.schedules import FlowSchedule, Schedule, even_grid
+from diffusion_rl.models.inputs import Condition
 from diffusion_rl.models.model import Transformer
 from diffusion_rl.models.schedulers import shift_at, usual_mu
 
@@ -46,9 +47,22 @@ class PatchTransformer(Transformer):
         """[B, patches, C patch^2] from [B, C, H, W]."""
         return F.pixel_unshuffle(x, self.patch).flatten(2).mT
 
-    def from_tokens(self, tokens: Tensor, like: Tensor) -> Tensor:
-        return F.pixel_shuffle(tokens.mT.unflatten(2, (like.shape[2] // self.patch, -1)), self.patch)
+    def pictures(self, x: Tensor, condition: Condition) -> list[Tensor]:
+        """`x`, and then the latents of its source if it has one."""
+        return [x, condition["source"]] if "source" in condition else [x]
 
-    def rows_and_columns(self, x: Tensor) -> Tensor:
-        """[patches, 2]."""
-        return torch.cartesian_prod(*(torch.arange(side // self.patch) for side in x.shape[2:])).to(x.device)
+    def joined_tokens(self, pictures: list[Tensor]) -> Tensor:
+        return torch.cat([self.tokens(picture) for picture in pictures], dim=1)
+
+    def from_tokens(self, tokens: Tensor, like: Tensor) -> Tensor:
+        """The picture that the first of the tokens make. Any others are its source's."""
+        rows, columns = (side // self.patch for side in like.shape[2:])
+        return F.pixel_shuffle(tokens[:, : rows * columns].mT.unflatten(2, (rows, columns)), self.patch)
+
+    def positions(self, pictures: list[Tensor], spacing: int = 1) -> Tensor:
+        """[patches, 3]: each patch's picture, row and column. Pictures are numbered `spacing` apart."""
+        grids = []
+        for number, picture in enumerate(pictures):
+            sides = [torch.arange(side // self.patch) for side in picture.shape[2:]]
+            grids.append(torch.cartesian_prod(torch.tensor([number * spacing]), *sides))
+        return torch.cat(grids).to(pictures[0].device)

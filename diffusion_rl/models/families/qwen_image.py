@@ -1,17 +1,24 @@
-"""Qwen-Image: Qwen2.5-VL's last states under a mask, and a VAE for videos of one frame."""
+"""Qwen-Image and its editing models: Qwen2.5-VL's last states under a mask, and a VAE for videos of one frame."""
 
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from diffusers import AutoencoderKLQwenImage, QwenImageTransformer2DModel
+from PIL.Image import Resampling
 from torch import Tensor
-from transformers import Qwen2_5_VLForConditionalGeneration
+from transformers import Qwen2_5_VLForConditionalGeneration, Qwen2VLProcessor
 
 from diffusion_rl.config.sections import Sections
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.schedules import Gaussian
+from diffusion_rl.io.images import Size
 from diffusion_rl.models.codecs import Vae
 from diffusion_rl.models.conditioners import LanguageConditioner
+from diffusion_rl.models.editing import Editing, source_of, source_picture
 from diffusion_rl.models.families.patches import JOINT_ATTENTION, TIMESTEPS, PatchTransformer
 from diffusion_rl.models.inputs import Condition
 from diffusion_rl.models.model import DiffusionModel, Family, Guidance
@@ -25,6 +32,15 @@ _TEMPLATE = (
     "relationships of the objects and background:<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 )
 _OPENING_TOKENS = 34
+_EDIT_TEMPLATE = (
+    "<|im_start|>system\nDescribe the key features of the input image (color, shape, size, texture, objects, "
+    "background), then explain how the user's text instruction should alter or modify the image. Generate a new image "
+    "that meets the user's requirements while maintaining consistency with the original input where appropriate."
+    "<|im_end|>\n<|im_start|>user\n{}<|vision_start|><|image_pad|><|vision_end|>{}<|im_end|>\n<|im_start|>assistant\n"
+)
+_EDIT_OPENING_TOKENS = 64
+_SOURCE_AREA, _PLUS_SEEN_AREA = 1024**2, 384**2
+_PLUS = "QwenImageEditPlusPipeline"
 
 
 def _stock_arguments(scale: float, negative_prompt: str) -> list[str]:
@@ -45,12 +61,14 @@ class QwenTransformer(PatchTransformer):
         lengths = condition["lengths"]
         longest = int(lengths.max())
         mask = torch.arange(longest) < lengths[:, None]
+        pictures = self.pictures(x, condition)
+        shapes = [(1, picture.shape[2] // self.patch, picture.shape[3] // self.patch) for picture in pictures]
         output = self.network(
-            self.tokens(x),
+            self.joined_tokens(pictures),
             condition["text"][:, :longest],
             None if mask.all() else mask.to(x.device),  # without a mask, attention has faster kernels
             t / TIMESTEPS,
-            img_shapes=[[(1, x.shape[2] // self.patch, x.shape[3] // self.patch)]] * len(x),
+            img_shapes=[shapes] * len(x),
         )
         return self.from_tokens(output.sample, x)
 
@@ -77,6 +95,49 @@ class QwenEncoder(LanguageEncoder):
         return [own[_OPENING_TOKENS:] for own in states]
 
 
+def _with_area(size: Size, area: int) -> Size:
+    """About that many pixels in the same shape, with sides that are multiples of 32."""
+    zoom = math.sqrt(area / (size.height * size.width))
+    return Size(*(round(zoom * side / 32) * 32 for side in size))
+
+
+class QwenEditEncoder(QwenEncoder):
+    """It sees the source too. The later models, "Plus", see a smaller copy under a label."""
+
+    processor: Any
+    is_plus: bool
+
+    def as_read(self, prompts: Iterable[str]) -> list[str]:
+        return list(prompts)
+
+    def prefetch(self, prompts: Iterable[str]) -> None:
+        """A data set's captions get their sources only when its pictures are read."""
+        super().prefetch(filter(source_of, prompts))
+
+    def encode(self, prompts: list[str]) -> list[Tensor]:
+        return list(map(self._encode_one, prompts))
+
+    def _encode_one(self, prompt: str) -> Tensor:
+        label, area = ("Picture 1: ", _PLUS_SEEN_AREA) if self.is_plus else ("", _SOURCE_AREA)
+        picture = source_picture(prompt).read()
+        height, width = _with_area(Size(picture.height, picture.width), area)
+        seen = picture.resize((width, height), Resampling.LANCZOS)
+        tokens = self.processor(text=[_EDIT_TEMPLATE.format(label, prompt)], images=[seen], return_tensors="pt")
+        pictures = {name: tokens[name].to(self.device) for name in ("pixel_values", "image_grid_thw")}
+        return self.hidden_states(tokens, **pictures)[-1][0, _EDIT_OPENING_TOKENS:]
+
+
+class QwenEditConditioner(LanguageConditioner):
+    def __init__(self, source: Source, is_plus: bool) -> None:
+        self.encoder = QwenEditEncoder.load(source)
+        self.encoder.processor = source.tokenizer(Qwen2VLProcessor, "processor")
+        self.encoder.is_plus = is_plus
+        super().__init__(self.encoder)
+
+    def tokenizers(self) -> dict[str, Any]:
+        return super().tokenizers() | {"processor": self.encoder.processor}
+
+
 class QwenVae(Vae):
     def __init__(self, network: Any) -> None:
         config = network.config
@@ -95,9 +156,16 @@ class QwenVae(Vae):
 def load(source: Source, config: Sections) -> DiffusionModel:
     scheduler = sized_scheduler(source.scheduler(), config.scheduler)
     transformer = source.denoiser(QwenImageTransformer2DModel, "transformer")
-    for name in ("guidance_embeds", "zero_cond_t", "use_additional_t_cond"):
+    for name in ("guidance_embeds", "use_additional_t_cond"):
         if transformer.config.get(name):
             raise InputError(f"the transformer of {source.name} sets {name}, which is not supported")
     vae = QwenVae(source.component(AutoencoderKLQwenImage, "vae")).checked(source, transformer.config.in_channels // 4)
-    conditioner = LanguageConditioner(QwenEncoder.load(source))
-    return DiffusionModel(FAMILY, QwenTransformer(transformer), vae, conditioner, scheduler)
+    family = replace(FAMILY, pipeline=source.index()["_class_name"])
+    if family.pipeline == FAMILY.pipeline:
+        if transformer.config.get("zero_cond_t"):
+            raise InputError(f"the transformer of {source.name} is an editing model's; name that in model.config")
+        conditioner = LanguageConditioner(QwenEncoder.load(source))
+    else:
+        family = replace(family, editing=Editing(partial(_with_area, area=_SOURCE_AREA)))
+        conditioner = QwenEditConditioner(source, is_plus=family.pipeline == _PLUS)
+    return DiffusionModel(family, QwenTransformer(transformer), vae, conditioner, scheduler)

@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 
 import diffusers
 import jinja2
+import torch
 from huggingface_hub import ModelCardData
+from PIL.Image import Image
+from torchvision.transforms.v2.functional import pil_to_tensor
 
 from diffusion_rl.config.data import PromptsConfig, ShapesConfig
 from diffusion_rl.config.stage import RunConfig
 from diffusion_rl.config.trainer_kinds import RewardedSettings
 from diffusion_rl.data.prompts import BUILT_IN
 from diffusion_rl.evaluation.best import Row, describe_choice, looks_by_step
+from diffusion_rl.io.images import grid
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.delta import Weights, is_lora, is_token
 from diffusion_rl.models.weights.files import KOHYA_FILE, LORA_FILE
@@ -46,9 +50,11 @@ def write_card(
     # The run measured its own steps, and never a blend.
     look = looks_by_step(metrics).get(step, {}) if scale == 1 else {}
 
+    if model.edits and not config.sample.publish_sources:  # an edit shows most of its source
+        samples = []
     pictures = []
     for sample, file in zip(samples, layout.CARD_PICTURES, strict=False):
-        sample.image.save(export / file)
+        _beside_its_source(sample).save(export / file)
         pictures.append(_Picture(public(sample.prompt) if _may_show_prompts(config) else "", file))
     words = trigger_words(config, delta)
     kinds = _kinds(export, model, delta)
@@ -68,9 +74,15 @@ def write_card(
         gain=gain_of(look),
         gains={public(name): gain for name, gain in named_gains(look).items()},
         drift=drift_of(look),
-        snippet=snippet(export, config, model, _example_prompt(config, words, pictures)),
+        snippet=snippet(export, config, model, _example_prompt(config, words, pictures, model.edits)),
     )
     (export / layout.CARD).write_text(text, encoding="utf-8", errors="replace")
+
+
+def _beside_its_source(sample: Sample) -> Image:
+    if sample.source is None:
+        return sample.image
+    return grid(torch.stack([pil_to_tensor(sample.source), pil_to_tensor(sample.image)]))
 
 
 def _may_show_prompts(config: RunConfig) -> bool:
@@ -128,6 +140,8 @@ def _head(
     if hasattr(diffusers, model.family.pipeline):
         head["library_name"] = "diffusers"
         head["pipeline_tag"] = "text-to-image" if model.reads_text else "unconditional-image-generation"
+    if model.edits:
+        head["pipeline_tag"] = "image-to-image"
     if words:
         head["instance_prompt"] = ", ".join(words)
     if model.reads_text and pictures:
@@ -135,13 +149,13 @@ def _head(
     return ModelCardData(**head).to_yaml()
 
 
-def _example_prompt(config: RunConfig, words: list[str], pictures: list[_Picture]) -> str:
+def _example_prompt(config: RunConfig, words: list[str], pictures: list[_Picture], edits: bool) -> str:
     """A prompt that the run knows, and with a trigger word if there is any."""
     known = [picture.prompt for picture in pictures if picture.prompt]
     if isinstance(config.data, PromptsConfig):
         known += [public(prompt) for prompt in config.data.prompts or []]
     if not words:
-        return known[0] if known else "a photo"
+        return next(iter(known), "say what to change" if edits else "a photo")
     triggered = [prompt for prompt in known if any(word in prompt for word in words)]
     return triggered[0] if triggered else ", ".join(words)
 

@@ -31,6 +31,8 @@ def snippet(export: Path, config: RunConfig, model: DiffusionModel, prompt: str)
     imports = ["import diffusers", "import torch"]
     if len(model.text) > 1 and files.embedding_files(export):
         imports.append("from safetensors.torch import load_file")
+    if model.edits:
+        imports.append("from PIL import ImageOps")
     lines = [
         *imports,
         "",
@@ -42,10 +44,18 @@ def snippet(export: Path, config: RunConfig, model: DiffusionModel, prompt: str)
         *_adapters(export, model),
         *_placement(config, model),
         "",
+        *_source(model),
         f"image = pipeline({', '.join(_arguments(config, model, prompt))}).images[0]",
         'image.save("image.png")',
     ]
     return Snippet("python", "\n".join(lines))
+
+
+def _source(model: DiffusionModel) -> list[str]:
+    if not model.edits:
+        return []
+    height, width = model.default_size
+    return [f'source = ImageOps.fit(diffusers.utils.load_image("source.png"), ({width}, {height}))']
 
 
 def _is_large(model: DiffusionModel) -> bool:
@@ -182,6 +192,10 @@ def _arguments(config: RunConfig, model: DiffusionModel, prompt: str) -> list[st
         arguments.append(f"eta={sample.eta}")
     if size := model.configured_size:
         arguments += [f"height={size.height}", f"width={size.width}"]
+    if model.edits and model.family.editing:
+        arguments.append("image=source")
+        if size and model.family.editing.arguments_to_keep:
+            arguments += model.family.editing.arguments_to_keep(size)
     if config.model.changed("t5_tokens"):
         arguments.append(f"max_sequence_length={config.model.t5_tokens}")
     return arguments

@@ -108,6 +108,8 @@ def _render(name: str, sections: list[Section], run: RunFolder | None = None) ->
     whole_run = []
     if run and run.stages() and (after := read_samples(run.comparison)):
         whole_run = [Strip("Before", "", read_samples(run.comparison, "before")), Strip("After", "", after)]
+        if sources := read_samples(run.comparison, "source"):
+            whole_run.insert(0, Strip("Source", "", sources))
     evaluation = run.read_notes().get("evaluated") if run else None
     template = _environment().get_template("report.html.jinja")
     return template.render(name=name, sections=sections, whole_run=whole_run, whole_evaluation=evaluation)
@@ -184,8 +186,9 @@ def _previews(run: History) -> dict[int, list[Sample]]:
 def _strips_over_time(run: History) -> list[Strip]:
     previews = _previews(run)
     kept = Checkpoints(run.folder.checkpoints).steps()
-    real = read_samples(run.folder.preview(min(previews)), "real") if previews else []
-    strips = [Strip("Real", "", real)] if real else []
+    first = run.folder.preview(min(previews, default=0))
+    given = [Strip("Source", "", read_samples(first, "source")), Strip("Real", "", read_samples(first, "real"))]
+    strips = [strip for strip in given if strip.samples]
     for step, samples in previews.items():
         remark = "can be exported" if step in kept and step > 0 else ""
         strips.append(Strip(f"Step {step}", "exported" if step == run.exported_step else remark, samples))
