@@ -24,17 +24,8 @@ SHAPES = json.loads(Path(__file__).with_name("shapes.json").read_text())
 STARTERS = [
     *("ddpo_aesthetic", "ddpo_aesthetic_fast", "ddpo_aesthetic_full", "ddpo_compressibility", "ddpo_alignment"),
     *("reward_backprop_aesthetic", "sft_lora", "sft_vpred", "dreambooth", "textual_inversion", "dpo_pickapic"),
-    *(
-        "critic_sd15",
-        "critic_klein",
-        "critic_klein_edit",
-        "sft_kontext",
-        "rl_aesthetic",
-        "sft_sdxl",
-        "ddpo_sdxl",
-        "ddpo_sd3",
-        "nft_sd3",
-    ),
+    *("critic_sd15", "critic_klein", "critic_klein_edit", "sft_kontext"),
+    *("rl_aesthetic", "sft_sdxl", "ddpo_sdxl", "ddpo_sd3", "nft_sd3"),
     *(f"{kind}_{family}" for family in ("klein", "z_image", "flux", "qwen_image") for kind in ("rl", "sft")),
 ]
 _SHARED_FROM = 2e9
@@ -160,7 +151,8 @@ def _stand_in(entry, small):
     if entry["type"] not in SHAPES["rewards"]:
         return entry
     options = {"tower": "small tower", "gib": 0} if small else SHAPES["rewards"][entry["type"]]
-    return {"type": "benchmarks.full_size:StandIn", "options": options, "offload": entry["offload"]}
+    kind = "benchmarks.full_size:StandIn"
+    return {"type": kind, "name": entry["type"], "options": options, "offload": entry["offload"]}
 
 
 def _pictures(folder):

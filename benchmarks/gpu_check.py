@@ -117,7 +117,7 @@ def main(arguments=None):
     parser.add_argument("--output", type=Path, default=Path("runs/gpu-check.md"))
     args = parser.parse_args(arguments)
     if not (args.small or torch.cuda.is_available()):
-        parser.error("torch finds no GPU; see docs/memory.md, or try --small")
+        parser.error("torch finds no GPU; see docs/hardware.md, or try --small")
     deadline = time.monotonic() + 60 * args.minutes
     cases = [Case(name) for name in args.starters] or (SMALL_CASES if args.small else CASES)
     if not (args.small or has_bf16(torch.device("cuda"))):

@@ -1,4 +1,4 @@
-"""Limits on input, set well above real use. docs/configuration.md lists them."""
+"""Limits on input, set well above real use. docs/runs.md lists them."""
 
 CONFIG_BYTES = 4 * 2**20
 CONFIG_DEPTH = 32

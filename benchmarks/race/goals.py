@@ -1,6 +1,7 @@
 """How `critic_small` compares with the others over the whole race."""
 
 import math
+from collections import defaultdict
 from statistics import geometric_mean
 
 CRITIC = "critic_small"
@@ -10,14 +11,10 @@ HEADINGS = ["`critic_small` against", "Tasks compared", "Times fewer scores", "T
 
 def arrivals(standings):
     """For each contender, its runs that arrived and all of its runs."""
-    counts = {}
+    epochs = defaultdict(list)
     for standing in standings:
-        arrived, runs = counts.get(standing.entry.contender, (0, 0))
-        counts[standing.entry.contender] = (
-            arrived + sum(map(math.isfinite, standing.epochs)),
-            runs + len(standing.epochs),
-        )
-    return counts
+        epochs[standing.entry.contender] += standing.epochs
+    return {contender: (sum(map(math.isfinite, own)), len(own)) for contender, own in epochs.items()}
 
 
 def comparisons(standings):

@@ -29,7 +29,7 @@ def spread(pictures, weights):
 
 
 def reweighted(pictures, scores, measures):
-    """For ever smaller beta, the mean of `measures` [prompts, N] and the share of variety that the worst prompt keeps."""
+    """For ever smaller beta, the mean of `measures` [prompts, N] and the variety that the worst prompt keeps."""
     start = spread(pictures, torch.ones_like(scores).softmax(1))
     unit = scores.var(1).mean().sqrt()
     for strength in STRENGTHS:

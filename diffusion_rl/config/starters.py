@@ -20,6 +20,7 @@ _BY_PURPOSE = {
     "Learn from few scores": {
         "critic_sd15": "the critic on Stable Diffusion 1.5",
         "critic_klein": "the critic on FLUX.2 klein",
+        "critic_klein_edit": "the critic on FLUX.2 klein's edits: change this, and keep the rest",
     },
     "Learn from a cheap reward": {
         "rl_aesthetic": "branch with a drift budget, on Stable Diffusion 1.x",
@@ -50,6 +51,7 @@ _BY_PURPOSE = {
         "sft_sdxl": "a LoRA on SDXL",
         "sft_klein": "a LoRA on FLUX.2 klein",
         "sft_flux": "a LoRA on FLUX.1",
+        "sft_kontext": "an edit, taught to FLUX.1 Kontext by pictures before and after",
         "sft_z_image": "a LoRA on Z-Image",
         "sft_qwen_image": "a LoRA on Qwen-Image",
     },

@@ -1,6 +1,6 @@
 """Checkpoints: safetensors and JSON, written atomically and checked against their hashes.
 
-docs/run-folder.md describes the format.
+docs/runs.md describes the format.
 """
 
 import hashlib

@@ -141,7 +141,8 @@ def test_the_http_reward_gives_up_at_its_timeout():
 
 
 def test_the_manuals_examples_run(monkeypatch):
-    server_code, reward_code = blocks(ROOT / "docs/rewards.md", "python")
+    (server_code,) = blocks(ROOT / "docs/rewards.md", "python")
+    _, reward_code, _ = blocks(ROOT / "docs/python.md", "python")
     names = {}
     thread = threading.Thread(target=exec, args=(server_code.replace("8000", "0"), names), daemon=True)
     thread.start()

@@ -17,7 +17,7 @@ from diffusion_rl.config.stage import merge
 from tests.support.helpers import ROOT, assert_same_run, column, parse, train
 from tests.support.manual import DDPO, SFT, blocks
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 
@@ -66,8 +66,8 @@ def test_the_list_of_keys_is_current():
 
 def test_the_examples_of_extending_run(make, monkeypatch):
     monkeypatch.syspath_prepend(os.getcwd())
-    page = ROOT / "docs/extending.md"
-    for code in blocks(page, "python"):
+    page = ROOT / "docs/python.md"
+    for code in blocks(page, "python")[1:]:
         assert len(code.splitlines()) < 40
         Path(code.split()[1]).write_text(code)
     rewarded, erasing = (merge(make("ddpo", watch=None), parse_json(text)) for text in blocks(page, "json"))
@@ -81,7 +81,7 @@ def test_the_examples_of_extending_run(make, monkeypatch):
 
 
 def test_the_example_of_python_runs(built):
-    (code,) = blocks(ROOT / "docs/python.md", "python")
+    code, *_ = blocks(ROOT / "docs/python.md", "python")
     names = {}
     exec(code.replace("google/ddpm-cifar10-32", built("pixel")), names)
     assert (names["export"] / "model_index.json").exists()

@@ -292,7 +292,7 @@ def test_train_takes_a_dict(make):
 
 def test_the_slurm_recipe_saves_and_requeues_at_the_time_limit():
     """Stand-ins play SLURM's part, as sbatch's and scancel's manuals describe it."""
-    (recipe,) = (text for text in blocks(ROOT / "docs/scaling.md", "sh") if "#SBATCH" in text)
+    (recipe,) = (text for text in blocks(ROOT / "docs/hardware.md", "sh") if "#SBATCH" in text)
     assert "--signal=B:USR1@" in recipe
     assert "--requeue" in recipe
     commands = {

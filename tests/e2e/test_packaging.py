@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 from tests.support.helpers import ROOT, column
+from tests.support.rating import finish_after_one_round
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_package_runs_ddpo_outside_the_checkout(built, source):
+def test_an_installed_package_runs_ddpo_and_steers_outside_the_checkout(built, source, monkeypatch):
     pip, package = [sys.executable, "-m", "pip"], f"git+{ROOT.as_uri()}"
     if source == "wheel":
         subprocess.run([*pip, "wheel", "--no-deps", ROOT], check=True)
@@ -31,3 +32,10 @@ def test_an_installed_package_runs_ddpo_outside_the_checkout(built, source):
         ["site/bin/diffusion-rl", "train", "--config=ddpo_compressibility", *changes], check=True, **installed
     )
     assert column("runs/ddpo_compressibility", "reward/mean")
+
+    monkeypatch.setenv("PYTHONPATH", "site")
+    few = ["--set=trainer.first_scores=4", "--set=trainer.samples_per_epoch=4"]
+    assert (
+        finish_after_one_round("steer", built("pixel"), "--output=mine", *few, program=["site/bin/diffusion-rl"]) == 0
+    )
+    assert Path("mine/export/model_index.json").exists()

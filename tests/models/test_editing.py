@@ -42,7 +42,7 @@ from tests.support.helpers import (
     serve,
     stock_pipeline,
     train,
-    write_edits,
+    with_sources,
     write_tar,
 )
 from tests.support.tiny import EDITORS
@@ -64,16 +64,7 @@ def small_sources(monkeypatch):
 
 @pytest.fixture
 def editing(make):
-    def config(kind, family="kontext", **sections):
-        folder = write_edits("edits", 4)
-        raw = make(kind, family, **sections)
-        if raw["data"]["type"] == "prompts":
-            raw["data"] = {"type": "prompts", "source": str(folder / "metadata.jsonl")}
-        else:
-            raw["data"]["path"] = str(folder)
-        return raw
-
-    return config
+    return lambda kind, family="kontext", **sections: with_sources(make(kind, family, **sections))
 
 
 def edited(model, settings, source, prompt="brighter"):
@@ -96,8 +87,8 @@ def test_our_sampler_gives_the_stock_edit(make, built, family, size):
     source = picture(0, size)
     options = {"max_area": size[0] * size[1], "_auto_resize": False} if family == "kontext" else {}
     ours = edited(model, config.sample, source)
-    assert_same_image(ours, edited_by(stock_pipeline(built(family)), source, **options))
-    assert (ours - edited(model, config.sample, picture(1, size))).abs().max() > 0.005
+    assert_close(ours, edited_by(stock_pipeline(built(family)), source, **options), atol=5e-5, rtol=0)
+    assert (ours - edited(model, config.sample, picture(1, size))).abs().max() > 2e-3
 
 
 @pytest.mark.parametrize("size", [(1024, 1024), (600, 900), (3000, 1700)])

@@ -17,8 +17,8 @@ from diffusion_rl.training import build as building
 from diffusion_rl.training import environment
 from diffusion_rl.training.optimizer import Optimizer
 from diffusion_rl.training.state import Ema
-from tests.support.helpers import build, column, first_batch, pairs, parse, train
-from tests.support.tiny import LARGE_FLOWS
+from tests.support.helpers import build, column, first_batch, pairs, parse, train, with_sources
+from tests.support.tiny import EDITORS, LARGE_FLOWS
 
 pytestmark = pytest.mark.long
 
@@ -41,10 +41,23 @@ CASES = [
     ("sft", "klein", {}),
     ("ddpo", "z_image", FAST),
     ("reward_backprop", "qwen_image", {}),
+    ("dpo", "kontext", {}),
+    ("reward_backprop", "klein_edit", {"rewards": [{"type": "tests.plugins:redder"}]}),
 ]
-LARGE = ["sd3", *LARGE_FLOWS]
+# These read values back from the device, which only a real one has.
+CUDA_CASES = [*CASES, ("sft", "qwen_edit", {}), ("critic", "sd", {}), ("critic", "kontext", {})]
+LARGE = ["sd3", *LARGE_FLOWS, *EDITORS]
 IDS = [f"{kind}-{family}" for kind, family, _ in CASES]
 QUICK = {"ddpo-z_image", "reward_backprop-sd3", "nft-flux", "sft-sd"}
+
+
+@pytest.fixture
+def make(make):
+    def config(kind, family="sd", **sections):
+        raw = make(kind, family, **sections)
+        return with_sources(raw) if family in EDITORS else raw
+
+    return config
 
 
 class LikeAGpu(TorchDispatchMode):
@@ -129,7 +142,7 @@ def test_fp16_finds_its_loss_scale_and_then_trains_like_fp32(make, monkeypatch, 
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "family", "options"), CASES, ids=IDS)
+@pytest.mark.parametrize(("kind", "family", "options"), CUDA_CASES, ids=[f"{case[0]}-{case[1]}" for case in CUDA_CASES])
 def test_cuda_agrees_with_the_cpu(make, monkeypatch, caplog, kind, family, options):
     def gradient(run):
         """After one update, it is what SGD's momentum holds."""
@@ -148,7 +161,7 @@ def test_cuda_agrees_with_the_cpu(make, monkeypatch, caplog, kind, family, optio
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
-@pytest.mark.parametrize(("kind", "family", "options"), CASES, ids=IDS)
+@pytest.mark.parametrize(("kind", "family", "options"), CUDA_CASES, ids=[f"{case[0]}-{case[1]}" for case in CUDA_CASES])
 def test_cuda_trains_and_resumes_in_half_precision(make, kind, family, options, precision):
     if precision == "fp16" and family in LARGE_FLOWS:
         precision = "bf16" if has_bf16(torch.device("cuda")) else "fp32"

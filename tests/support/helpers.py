@@ -174,6 +174,14 @@ def write_edits(folder, count, size=(16, 16)):
     return folder
 
 
+def with_sources(raw):
+    """The config, with data of its kind that has source pictures."""
+    folder = write_edits("edits", 4)
+    if raw["data"]["type"] == "prompts":
+        return raw | {"data": {"type": "prompts", "source": str(folder / "metadata.jsonl")}}
+    return merge(raw, {"data": {"path": str(folder)}})
+
+
 def write_tar(path, members):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with tarfile.open(path, "w") as archive:

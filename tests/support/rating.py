@@ -14,10 +14,10 @@ _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", 
 
 
 @contextmanager
-def running(*arguments, log=Path("printed.txt")):
+def running(*arguments, log=Path("printed.txt"), program=(sys.executable, "-m", "diffusion_rl")):
     """The command's process, and the address that it prints."""
     with log.open("w") as file:
-        process = subprocess.Popen([sys.executable, "-m", "diffusion_rl", *map(str, arguments)], stderr=file)
+        process = subprocess.Popen([*program, *map(str, arguments)], stderr=file)
     try:
         while not (address := re.search(r"http://127\.0\.0\.1:\d+/\S+/", log.read_text())):
             assert process.poll() is None, log.read_text()
@@ -48,3 +48,16 @@ def send(page, press=lambda page: page.click("#send")):
         press(page)
     assert reply.value.ok
     page.wait_for_timeout(100)
+
+
+def finish_after_one_round(*arguments, **options):
+    """Like the first picture of the command's first round, and finish. Returns the command's exit code."""
+    with browser() as context, running(*arguments, **options) as (process, address):
+        page = context.new_page()
+        page.goto(address)
+        wait_for_round(page).first.click()
+        send(page)
+        wait_for_round(page)
+        page.click("#finish")
+        page.wait_for_selector("text=Your model is ready")
+        return process.wait(60)

@@ -1,6 +1,6 @@
 """Ratings on disk. They are a person's time, so they are in no run's ledger, and nothing ever deletes or changes one.
 
-docs/steering.md describes the format.
+docs/runs.md describes the format.
 """
 
 import json
