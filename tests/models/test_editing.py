@@ -33,6 +33,7 @@ from tests.support.helpers import (
     assert_same_image,
     assert_same_run,
     build,
+    column,
     first_batch,
     open_model,
     pairs,
@@ -302,3 +303,13 @@ def test_sample_edits_a_picture_in_its_own_shape(editing, capsys):
     assert result.width > result.height
     assert main(["sample", str(run), "--prompt", "darker", "--output", "out"]) == 2
     assert "give --image and --prompt" in capsys.readouterr().err
+
+
+def test_the_budget_the_watch_and_evaluation_draw_each_prompt_with_its_source(editing, built):
+    plugins.seen.clear()
+    trainer = {"rewards": [{"type": "tests.plugins:redder"}], "drift_budget": 0.5}
+    evaluate = {"prompts": ["darker"], "samples": 4, "metrics": []}
+    run = train(editing("branch", trainer=trainer, evaluate=evaluate, sample={"previews": 2}, train={"max_steps": 1}))
+    assert {prompt for _, prompts in plugins.seen for prompt in prompts} == {"brighter", "darker"}
+    assert column(run, "watch/drift")[-1] > 0
+    assert main(["evaluate", "--run", str(run / "export"), "--features", built("classifier"), "--samples", "4"]) == 0
