@@ -19,7 +19,7 @@ from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.training.environment import keep_freed_memory
 
 SCORES_AN_UPDATE = 16
-# Their starters' settings, with the critic's LoRA and at most its ten steps.
+# Their starters' settings, with the critic's LoRA.
 SHARED = {
     "model": {"pretrained": subjects.BASE},
     "unet": {"lora": {"rank": 4, "targets": "all"}},

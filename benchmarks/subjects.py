@@ -32,8 +32,8 @@ HELD_OUT, KNOWN = 32, 128
 # Yes-or-no answers say less than the demo's scores, so they get more of them, about better pictures, and more updates.
 RECIPE = {
     "unet": {"lora": {"targets": "all"}},
-    "trainer": {"first_scores": 72, "samples_per_epoch": 12, "updates_per_epoch": 6, "sample": {"steps": 10}},
-    "train": {"max_steps": 66, "lr": 0.003},
+    "trainer": {"first_scores": 72, "samples_per_epoch": 12, "updates_per_epoch": 5, "sample": {"steps": 8}},
+    "train": {"max_steps": 55, "lr": 0.003},
 }
 asked = []
 

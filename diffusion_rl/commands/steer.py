@@ -37,7 +37,7 @@ _SMALL = {
     "trainer": {"sample": {"steps": 5}},
     "train": {"micro_batch_size": 16},
 }
-_PIXELS = merge(_SMALL, {"sample": {"steps": 10}, "trainer": {"sample": {"steps": 8}}, "train": {"batch_size": 8}})
+_PIXELS = merge(_SMALL, {"unet": {"lora": {"targets": None}}, "sample": {"steps": 10}, "train": {"batch_size": 8}})
 _BY_PIPELINE = {
     "StableDiffusionPipeline": _STABLE_DIFFUSION,
     "LatentConsistencyModelPipeline": _STABLE_DIFFUSION,

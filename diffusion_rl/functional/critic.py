@@ -5,7 +5,7 @@ learn a stand-in online, and LRM (Zhang et al. 2025), which scores with a denois
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -15,7 +15,6 @@ from torch import Tensor
 _CELLS = 2
 _RIDGES = (0.03, 0.1, 0.3, 1.0, 3.0)
 _SHARINGS = (0.1, 0.5, 0.9)
-_DEEP_BLOCKS = 2
 
 
 def pooled_features(latents: Tensor, maps: Sequence[Tensor]) -> list[Tensor]:
@@ -82,20 +81,7 @@ class Critic:
 
 
 def fit_critic(blocks: Sequence[Tensor], scores: Tensor, groups: Tensor) -> Critic:
-    """Fit `scores` [N] on the features of all `blocks` [N, D_i], or of the deepest if they alone predict better.
-
-    The early blocks see colour and contrast. Some rewards are about those, and for others they are a false lead.
-    """
-    early, deep = blocks[:-_DEEP_BLOCKS], blocks[-_DEEP_BLOCKS:]
-    of_all, of_deep = _fit(blocks, scores, groups), _fit(deep, scores, groups)
-    if of_all.r_squared >= of_deep.r_squared:
-        return of_all
-    padding = (sum(block.shape[1] for block in early), 0)
-    return replace(of_deep, shared=F.pad(of_deep.shared, padding), own=F.pad(of_deep.own, padding))
-
-
-def _fit(blocks: Sequence[Tensor], scores: Tensor, groups: Tensor) -> Critic:
-    """Ridge regression on `blocks` that are each scaled to the same total variance.
+    """Fit `scores` [N] on the features of some `blocks` [N, D_i], which are each scaled to the same total variance.
 
     The kernel is (features . features') (s + (1 - s) [same group]). The ridge and s have the least leave-one-out error.
     """

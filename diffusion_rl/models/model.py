@@ -76,12 +76,8 @@ class Denoiser(ABC):
 
     @property
     def feature_blocks(self) -> list[nn.Module]:
-        """The parts whose outputs describe a picture, in the order in which they run.
-
-        A UNet knows best what a picture shows in the first half of its way up (Xiang et al. 2023).
-        """
-        up_blocks = self.network.up_blocks[: len(self.network.up_blocks) // 2]
-        return [block for block in (*self.network.down_blocks, self.network.mid_block, *up_blocks) if block is not None]
+        """The parts whose outputs describe a picture, in the order in which they run: here, a UNet's first half."""
+        return [block for block in (*self.network.down_blocks, self.network.mid_block) if block is not None]
 
     def feature_map(self, output: Any, x: Tensor, condition: Condition) -> Tensor:
         """[B, channels, rows, columns], from what a feature block returned when the network was given `x`."""

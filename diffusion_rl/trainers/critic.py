@@ -129,6 +129,9 @@ class CriticTrainer(RewardedTrainer):
         self.unit = 0.0
         """The spread of the first scores, in which `strength` counts."""
         self.caution = 1.0
+        guidance = self.model.family.guidance.scale(self.config.training_sample)
+        is_guided = self.model.has_classifier_free_guidance and guidance > 1
+        self.wild_error = _WILD_ERROR * (math.sqrt(guidance) if is_guided else 1)  # guidance magnifies any error
         self._errors: list[Tensor] = []
 
     def updates_per_epoch(self) -> int:
@@ -283,7 +286,7 @@ class CriticTrainer(RewardedTrainer):
     def end_update(self, step: int) -> None:
         error = float(self.processes.gather(torch.cat(self._errors or [torch.empty(0)])).mean())
         self._errors = []
-        if error > _WILD_ERROR:
+        if error > self.wild_error:
             self.caution /= 2
             log.warning("at step %d the loss has grown, so the learning rate is halved; train.lr is too high", step)
 

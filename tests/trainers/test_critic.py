@@ -57,15 +57,6 @@ def test_each_prompt_gets_its_own_direction_and_a_prompts_level_explains_nothing
     assert noise.r_squared < 0.1
 
 
-def test_early_blocks_are_used_only_if_they_help_to_predict():
-    groups = torch.zeros(60, dtype=torch.long)
-    early, *deep = (normal(seed, 60, 5) for seed in range(3))
-    about_the_deep = fit_critic([early, *deep], deep[1][:, 0], groups).weights(0)
-    about_the_early = fit_critic([early, *deep], early[:, 0], groups).weights(0)
-    assert not about_the_deep[:5].any()
-    assert [float(about_the_deep[10]), float(about_the_early[0])] == pytest.approx([1, 1], abs=0.05)
-
-
 @pytest.mark.parametrize("prediction", ["epsilon", "v_prediction", "flow"])
 def test_the_reward_rises(make, prediction):
     gentle = {} if prediction == "flow" else {"num_train_timesteps": 30, "beta_end": 0.1, "clip_sample": False}
