@@ -132,7 +132,7 @@ def test_a_run_moves_between_any_numbers_of_processes_sharded_or_not(uneven):
 @pytest.mark.slow
 def test_a_sharded_process_that_fails_in_mid_rollout_saves_with_the_other(uneven):
     reward = {"type": "tests.plugins:Flaky", "options": {"how": "raise"}}
-    raw = uneven("nft", "pixel", trainer={"rewards": [reward]}, evaluate=None)
+    raw = uneven("nft", "pixel", trainer={"rewards": [reward]}, evaluate=None, watch=False)
     result = launch(training("run", raw), FAIL_AT="3", FAIL_RANK="1")
     assert "Saved run/checkpoints/step-00000002" in result.stderr, result.stderr[-4000:]
     assert_same(weights(train(raw, resume=True)), weights(train(raw, output_dir="alone")), 1e-5)

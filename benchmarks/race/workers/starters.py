@@ -31,9 +31,12 @@ class Run:
             diffusion_rl.reward(differentiable=True)(reward)
 
     def train(self, epochs):
-        """A run that is extended gets the same weights as an unbroken one."""
+        """An extended run gets an unbroken one's weights. But the critic's rate follows its length, so it restarts."""
+        restarts = self.config["trainer"]["type"] == "critic"
+        if restarts:
+            costs.clear()
         self.config["train"]["max_steps"] = epochs
-        export = train(diffusion_rl.Config.model_validate(self.config), resume=True)
+        export = train(diffusion_rl.Config.model_validate(self.config), resume=not restarts, overwrite=restarts)
         rows = Path(self.config["output_dir"], "metrics.jsonl").read_text().splitlines()
         return json.loads(rows[-1])["seconds"] + Run.budget_seconds, export
 
