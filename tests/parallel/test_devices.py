@@ -123,8 +123,8 @@ def test_what_trains_stays_fp32(make, kind, precision):
     raw = make(kind, train={"precision": precision, "ema": True, "max_steps": 2}, sample={"previews": 1, "steps": 2})
     train(raw, train={"max_steps": 1})
     files = (train(raw, resume=True) / "checkpoints/step-00000002").glob("*.safetensors")
-    saved = [x for file in files for name, x in load_file(file).items() if not name.endswith("scores")]  # fp64
-    assert {x.dtype for x in saved if x.is_floating_point()} == {torch.float32}
+    others = [x for file in files for x in load_file(file).values() if x.is_floating_point() and x.itemsize != 4]
+    assert [(x.dtype, len(x)) for x in others] == ([(torch.float64, 8)] if kind == "critic" else [])  # its scores
     assert build(raw).trainer.model.denoiser.network.conv_in.weight.element_size() == 2
     assert None not in column("run", "loss")
 
