@@ -7,9 +7,9 @@ import pytest
 CORES = os.sched_getaffinity(0) if sys.platform == "linux" else set()
 PROGRAM = """
 import os
-from diffusion_rl.run import threads
-threads.shutil.which = lambda name: None
-threads.bind_threads()
+from diffusion_rl import cli
+cli.shutil.which = lambda name: None
+cli.bind_threads()
 import torch
 torch.ones(2**22).exp()
 cores = [len(os.sched_getaffinity(int(thread))) for thread in os.listdir("/proc/self/task")]
