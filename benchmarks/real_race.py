@@ -1,4 +1,4 @@
-"""Race four trainers on the real CIFAR model, from yes-or-no answers: python -m benchmarks.real_race bird ship
+"""Race four trainers on the real CIFAR model, from yes-or-no answers: python -m benchmarks.real_race airplane cat
 
 The critic goes first. Each of the others is judged when it has had as many scores, and again after as much time.
 The rater is SigLIP, and the judge an ImageNet classifier that no trainer sees.
@@ -19,14 +19,13 @@ from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.training.environment import keep_freed_memory
 
 SCORES_AN_UPDATE = 16
-# Their starters' settings, with the critic's LoRA.
+# Otherwise each has its starter's settings.
 SHARED = {
     "model": {"pretrained": subjects.BASE},
-    "unet": {"lora": {"rank": 4, "targets": "all"}},
     "sample": {"batch_size": 16},
     "data": None,
     "trainer": {"samples_per_epoch": SCORES_AN_UPDATE},
-    "train": {"epochs": None, "batch_size": SCORES_AN_UPDATE, "micro_batch_size": 8, "lr": 0.001},
+    "train": {"epochs": None, "batch_size": SCORES_AN_UPDATE, "micro_batch_size": 8},
 }
 RIVALS = {"branch": "rl_small", "nft": "nft_small", "ddpo": "ddpo_classifier_small"}
 IMAGENET_CLASSES = {
