@@ -11,7 +11,7 @@ from diffusion_rl import limits, redaction
 from diffusion_rl.config.data import PromptsConfig
 from diffusion_rl.config.messages import nearest
 from diffusion_rl.data import tables
-from diffusion_rl.data.sources import listed_sources, read_source, sources_for
+from diffusion_rl.data.sources import check_model_edits, listed_sources, read_source, sources_for
 from diffusion_rl.data.tables import local_copy, training_files
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.text import clean_line, read_text
@@ -109,6 +109,7 @@ def _read_prompt_file(path: Path, column: str | None, model: DiffusionModel | No
     files = listed_sources([(path, row) for row in rows], sources_for(model)) if model else []
     if not (model and files):
         return prompts
+    check_model_edits(model)
     sources = {file: read_source(file, model.default_size) for file in dict.fromkeys(files)}
     return [with_source(prompt, sources[file]) for prompt, file in zip(prompts, files, strict=True)]
 

@@ -148,7 +148,8 @@ def open_source(config: ModelConfig) -> Source:
     if config.is_single_file:
         check_checkpoint(config.pretrained)
         configs = config.config or guess_configs(config.pretrained)
-        return SingleFile(configs, None, config.variant, _replacement_vae(config, configs), config.pretrained)
+        vae = _replacement_vae(config, configs)
+        return SingleFile(configs, None, config.variant, vae, config.pretrained, is_guessed=not config.config)
 
     folder = Path(config.pretrained)
     if folder.is_file():

@@ -128,6 +128,7 @@ class SingleFile(Source):
     """The weights are in `file`. The repository gives the configs, the tokenizers and the parts that it lacks."""
 
     file: str = ""
+    is_guessed: bool = False
 
     def scheduler(self) -> dict[str, Any]:
         """With what the file's markers say, as ComfyUI and AUTOMATIC1111 read them."""

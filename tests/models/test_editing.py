@@ -1,6 +1,7 @@
 """FLUX.1 Kontext, FLUX.2 klein and Qwen-Image-Edit, against their stock editing pipelines."""
 
 import json
+import shutil
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -228,6 +229,19 @@ def test_data_that_does_not_fit_the_model_is_refused(make, editing):
     write_tar("edits.tar", {"7.png": saved(picture(0)), "7.txt": b"keep"})
     with pytest.raises(InputError, match=r"edits.tar: 7: needs a KEY.source.png"):
         build(make("sft", "kontext") | {"data": {"type": "webdataset", "urls": "edits.tar"}})
+
+
+@pytest.mark.parametrize("trainer", ["sft", "dpo", "critic"])
+def test_a_single_file_that_was_taken_for_flux_refuses_sources(make, built, monkeypatch, trainer):
+    shutil.copy(f"{built('flux')}/transformer/diffusion_pytorch_model.safetensors", "model.safetensors")
+    monkeypatch.setattr("diffusion_rl.models.loading.guess_configs", lambda _file: built("flux"))
+    raw = make(trainer, "flux", model={"pretrained": "model.safetensors"})
+    assert not build(raw).trainer.model.edits
+    edits = with_sources(raw)
+    with pytest.raises(InputError, match=r"If it is Kontext, set model\.config"):
+        build(edits)
+    edits["model"]["config"] = built("kontext")
+    assert build(edits).trainer.model.edits
 
 
 def test_a_column_that_says_where_a_prompt_came_from_does_not_make_klein_edit(make):

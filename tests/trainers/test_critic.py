@@ -130,6 +130,14 @@ def test_a_loss_that_grows_halves_the_learning_rate(make, caplog):
     assert "train.lr is too high" in caplog.text
 
 
+@pytest.mark.parametrize(("guidance", "error", "factor"), [(1, 0.3, 0.5), (4, 0.3, 1), (4, 0.5, 0.5)])
+def test_guidance_allows_a_larger_error_before_the_rate_is_halved(make, guidance, error, factor):
+    trainer = build(make("critic", "sd", sample={"guidance_scale": guidance})).trainer
+    trainer._errors = [torch.tensor([error])]
+    trainer.end_update(step=1)
+    assert trainer.lr_factor() == factor
+
+
 def test_sharding_is_refused(make):
     with pytest.raises(InputError, match=r"train\.sharding"):
         parse(make("critic", train={"sharding": "fsdp"}))
