@@ -25,7 +25,7 @@ def comparisons(standings):
     reached = {own.heat: own for own in standings if own.entry.contender == CRITIC and own.has_arrived}
     for rival in RIVALS:
         theirs = [own for own in standings if own.entry.contender == rival and own.heat in reached]
-        compared = [own for own in theirs if math.isfinite(own.least_epochs)]
+        compared = [own for own in theirs if not own.is_spoilt]
         if not compared:
             continue
         bound = "" if all(own.has_arrived for own in compared) else "over "

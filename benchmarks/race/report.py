@@ -1,6 +1,5 @@
 """The race as tables, charts and sheets of pictures."""
 
-import math
 from itertools import groupby
 
 from matplotlib.figure import Figure
@@ -15,7 +14,7 @@ from benchmarks.race.tasks import LEAST_VARIETY, TASKS
 from diffusion_rl.io.images import labelled
 
 MODELS = {"sd": "SD 1.x", "sd3": "SD3"}
-HEADINGS = ["Model", "Task", "Trainer", "Arrive", "Scores", "Passes", "Seconds", "Recognised", "MiB"]
+HEADINGS = ["Model", "Task", "Trainer", "Arrive", "Scores", "Passes", "Seconds", "MiB", "Recognised"]
 
 
 def _markdown(headings, rows):
@@ -23,7 +22,7 @@ def _markdown(headings, rows):
 
 
 def _cost(standing, name):
-    if math.isinf(standing.least_epochs):
+    if standing.is_spoilt:
         return ""
     cost = f"{float(f'{standing.cost(name):.2g}'):,g}"
     return cost if standing.has_arrived else f"over {cost}"
@@ -41,9 +40,10 @@ def _rows(standings):
         for standing in heat:
             entry = standing.entry
             place = [MODELS[entry.model], entry.task] if standing is heat[0] else ["", ""]
-            costs = [_cost(standing, name) for name in ("queries", "passes", "seconds")]
+            counts = [_cost(standing, name) for name in ("queries", "passes")]
+            timed = [_cost(standing, "seconds"), f"{standing.pace['memory']:.0f}"] if standing.has_arrived else ["", ""]
             recognised = "{:.0%} to {:.0%}".format(*standing.recognised)
-            yield [*place, entry.contender, standing.outcome(), *costs, recognised, f"{standing.pace['memory']:.0f}"]
+            yield [*place, entry.contender, standing.outcome(), *counts, *timed, recognised]
 
 
 def tables(standings):

@@ -40,19 +40,25 @@ class Standing:
         return math.isfinite(self.epochs[self.middle])
 
     @property
-    def least_epochs(self):
-        """The median seed's epochs or, if it has not arrived, a lower bound. A spoilt run is taken never to arrive."""
-        ends = [math.inf if is_spoilt(curve[-1]) else curve[-1]["epochs"] for curve in self.curves]
-        return median_low(end if math.isinf(epochs) else epochs for epochs, end in zip(self.epochs, ends, strict=True))
+    def is_spoilt(self):
+        return math.isinf(self._least("epochs"))
+
+    def _least(self, name):
+        """A lower bound on the median seed's cost. A spoilt run is taken never to arrive."""
+        ends = [arrival(curve) or (None if is_spoilt(curve[-1]) else curve[-1]) for curve in self.curves]
+        return median_low(end[name] if end else math.inf for end in ends)
+
+    @property
+    def whole_epochs(self):
+        return math.ceil(self.epochs[self.middle])
 
     @property
     def pace(self):
-        """A peer's epochs all cost the same. Ours do not, so a whole run is timed."""
-        last = self.curves[self.middle][-1]
-        epochs = last["epochs"] * SECONDS_TIMED / last["seconds"]
+        """Of a median run that arrives. A peer's epochs all cost the same. Ours do not, so a whole run is timed."""
         if CONTENDERS[self.entry.contender].environment == "ours":
-            epochs = min(self.epochs[self.middle], last["epochs"])
-        return pace(self.entry, math.ceil(epochs))
+            return pace(self.entry, self.whole_epochs)
+        last = self.curves[self.middle][-1]
+        return pace(self.entry, math.ceil(last["epochs"] * SECONDS_TIMED / last["seconds"]))
 
     @property
     def recognised(self):
@@ -64,10 +70,12 @@ class Standing:
         arrived = f"{sum(map(math.isfinite, self.epochs))} of {len(self.epochs)}"
         if self.has_arrived:
             return f"**{arrived}**"
-        ending = "spoilt" if math.isinf(self.least_epochs) else "out of time"
+        ending = "spoilt" if self.is_spoilt else "out of time"
         return f"{arrived}; {ending} at {best_progress(self.curves[self.middle]):.0%}"
 
     def cost(self, name):
         if name == "passes":
             return self.cost("forward") + self.cost("backward")
-        return self.least_epochs * self.pace[name]
+        if self.has_arrived:
+            return self.whole_epochs * self.pace[name]
+        return self._least(name)

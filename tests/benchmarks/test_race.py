@@ -15,11 +15,13 @@ from benchmarks.race.limit import STRENGTHS, reweighted
 from benchmarks.race.standings import Standing
 
 START = NO_COSTS | Verdict(progress=0.0, variety=1.0, distance=1.0, recognised=0.8)._asdict()
+PACE = {"queries": 10, "forward": 3, "backward": 1}
 
 
 def curve(*looks):
     names = ("epochs", "progress", "variety", "distance")
-    return [START, *(START | dict(zip(names, look, strict=True)) for look in looks)]
+    looks = [dict(zip(names, look, strict=True)) for look in looks]
+    return [START, *(START | look | {name: PACE[name] * look["epochs"] for name in PACE} for look in looks)]
 
 
 def test_arrival_lies_between_the_looks():
@@ -54,17 +56,19 @@ GIVEN_UP_AT_8, SPOILT = curve((8, 0.5, 1, 1)), curve((4, 0.5, 0.5, 1))
 
 
 @pytest.mark.parametrize(
-    ("curves", "has_arrived", "least_epochs"),
+    ("curves", "has_arrived", "scores"),
     [
-        ([ARRIVES_AT_20, SPOILT, ARRIVES_AT_5], True, 20),
-        ([ARRIVES_AT_5, GIVEN_UP_AT_8, SPOILT], False, 8),
+        ([ARRIVES_AT_20, SPOILT, ARRIVES_AT_5], True, 200),
+        ([curve((5, 2, 1, 1))], True, 30),
+        ([ARRIVES_AT_5, GIVEN_UP_AT_8, SPOILT], False, 80),
         ([ARRIVES_AT_5, SPOILT, SPOILT], False, math.inf),
     ],
 )
-def test_a_standing_is_the_median_seed_or_a_bound_on_it(curves, has_arrived, least_epochs):
+def test_a_standing_is_the_median_seed_or_a_bound_on_it(monkeypatch, curves, has_arrived, scores):
+    monkeypatch.setattr(Standing, "pace", PACE)
     standing = Standing([], curves)
     assert standing.has_arrived == has_arrived
-    assert standing.least_epochs == pytest.approx(least_epochs)
+    assert standing.cost("queries") == pytest.approx(scores)
 
 
 def test_the_limit_of_a_gaussian_under_a_linear_reward_is_a_shift_that_keeps_its_variety():
@@ -78,7 +82,7 @@ def test_rivals_are_compared_where_the_critic_arrives_and_one_that_ran_out_of_ti
     def standing(contender, task, curve):
         return Standing([Entry(contender, "sd", task, {}, 0)], [curve])
 
-    monkeypatch.setattr(Standing, "pace", {"queries": 10, "forward": 3, "backward": 1})
+    monkeypatch.setattr(Standing, "pace", PACE)
     standings = [
         *(standing("critic_small", task, ARRIVES_AT_5) for task in ("size", "following")),
         standing("critic_small", "jpeg", SPOILT),
