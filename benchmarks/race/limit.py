@@ -4,6 +4,7 @@ That is the starting model with each picture's probability multiplied by exp(rew
 """
 
 import json
+from functools import cache
 
 import torch
 
@@ -14,6 +15,7 @@ from benchmarks.race.results import RESULTS
 from benchmarks.race.tasks import TASKS
 
 PICTURES_A_PROMPT = 256
+ASKED = [prompt for prompt in rewards.PROMPTS for _ in range(PICTURES_A_PROMPT)]
 SEED = 3 * 10**6
 # With the weight on fewer pictures than this, their variety cannot be told.
 LEAST_EFFECTIVE_PICTURES = 8
@@ -39,14 +41,18 @@ def reweighted(pictures, scores, measures):
         yield float((weights * measures).sum(1).mean()), float((spread(pictures, weights) / start).min())
 
 
+@cache
+def _starting_pictures(model, guidance_scale):
+    return Miniature(model).draw(ASKED, None, guidance_scale, SEED, STEPS)
+
+
 def limit(model, task_name):
     """Points of (progress, variety), as the judge measures them."""
     path = RESULTS / f"limit-{model}-{task_name}.json"
     if not path.exists():
         task = TASKS[task_name]
-        prompts = [prompt for prompt in rewards.PROMPTS for _ in range(PICTURES_A_PROMPT)]
-        images = Miniature(model).draw(prompts, None, task.guidance_scale, SEED, STEPS)
-        columns = images.flatten(1), getattr(rewards, task_name)(images, prompts), task.measure(images, prompts)
+        images = _starting_pictures(model, task.guidance_scale)
+        columns = images.flatten(1), getattr(rewards, task_name)(images, ASKED), task.measure(images, ASKED)
         points = list(reweighted(*(column.unflatten(0, (-1, PICTURES_A_PROMPT)) for column in columns)))
         start, _ = points[0]
         points = [((measure - start) / (task.goal(start) - start), variety) for measure, variety in points]

@@ -71,7 +71,7 @@ class Standing:
         if self.has_arrived:
             return f"**{arrived}**"
         ending = "spoilt" if self.is_spoilt else "out of time"
-        return f"{arrived}; {ending} at {best_progress(self.curves[self.middle]):.0%}"
+        return f"{arrived}; {ending} at {best_progress(self.curves[self.middle]):z.0%}"
 
     def cost(self, name):
         if name == "passes":
