@@ -2,7 +2,6 @@
 
 import json
 import os
-from statistics import median
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
@@ -11,7 +10,7 @@ from benchmarks.race.course import COUNTS
 from benchmarks.race.environments import Worker
 from benchmarks.race.results import path_of
 
-REPEATS = 3
+REPEATS = 2  # the first also warms up
 COSTS = ("seconds", *COUNTS)
 
 
@@ -27,6 +26,6 @@ def pace(entry, epochs):
             with TemporaryDirectory() as folder:
                 replies.append(worker.ask(job=entry.job(folder), epochs=epochs))
         worker.close()
-        costs = {name: median(reply[name] for reply in replies) / epochs for name in COSTS}
+        costs = {name: min(reply[name] for reply in replies) / epochs for name in COSTS}
         path.write_text(json.dumps(costs | {"memory": replies[0]["memory"]}))
     return json.loads(path.read_text())
