@@ -2,6 +2,8 @@
 
 Each folder of fixtures/golden holds a run that was stopped after update 3, and the weights and log of the same run
 at update 6. They were written by `python -m tests.support.golden` at their release, and must never be written again.
+
+The folders of `CRITIC_RUNS` were written by 97661f5, whose critic had another method. So they hold only the run.
 """
 
 import shutil
@@ -144,6 +146,8 @@ SECOND_RELEASE = {
     },
 }
 CASES = FIRST_RELEASE | SECOND_RELEASE
+# With a function for 4 updates; with 16 clicks on the brighter pictures; and broken off after update 4 of 8.
+CRITIC_RUNS = ("critic", "critic-ratings", "critic-broken-off")
 
 
 def write_inputs(folder):
