@@ -128,7 +128,7 @@ def shortened(starter, folder, small=False):
             changes["data"]["source_path"] = str(_pictures(folder / "sources"))
     if trainer["type"] == "critic":
         scores = max(4, raw["sample"]["batch_size"])
-        changes["trainer"] |= {"first_scores": scores, "samples_per_epoch": scores}
+        changes["trainer"] |= {"first_scores": scores, "samples_per_epoch": scores, "rounds": 1, "strength": 3}
     elif "samples_per_epoch" in trainer:
         batch = max(2 * train["micro_batch_size"], raw["sample"]["batch_size"])
         updates = 1 if trainer["samples_per_epoch"] == train["batch_size"] else 2

@@ -6,15 +6,11 @@ The rater is SigLIP, and the judge an ImageNet classifier that no trainer sees.
 
 import argparse
 import math
-from functools import cache
-
-import torch
 
 import diffusion_rl
 from benchmarks import subjects
 from benchmarks.miniatures import FOLDER
 from diffusion_rl.io.images import grid, labelled, save_png
-from diffusion_rl.models.vision import load_vision
 from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.training.environment import keep_freed_memory
 
@@ -28,26 +24,6 @@ SHARED = {
     "train": {"epochs": None, "batch_size": SCORES_AN_UPDATE, "micro_batch_size": 8},
 }
 RIVALS = {"branch": "rl_small", "nft": "nft_small", "ddpo": "ddpo_classifier_small"}
-IMAGENET_CLASSES = {
-    "airplane": [404, 895],
-    "car": [436, 468, 511, 609, 627, 656, 661, 751, 817],
-    "bird": [*range(7, 25), *range(80, 101), *range(127, 147)],
-    "cat": range(281, 286),
-    "deer": range(351, 354),  # ImageNet has only antelopes
-    "dog": range(151, 269),
-    "frog": range(30, 33),
-    "horse": [339, 603],
-    "ship": [403, 484, 510, 554, 625, 628, 724, 780, 814, 871, 914],
-    "truck": [555, 569, 675, 717, 864, 867],
-}
-_classifier = cache(load_vision)
-
-
-def seen_by_the_judge(images, subject):
-    """How many images have their likeliest class, of those that CIFAR has, within the subject."""
-    logits = torch.cat([_classifier("google/vit-base-patch16-224")(batch).logits for batch in images.split(16)])
-    best = torch.stack([logits[:, list(classes)].amax(1) for classes in IMAGENET_CLASSES.values()], dim=1)
-    return int((best.argmax(1) == list(IMAGENET_CLASSES).index(subject)).sum())
 
 
 def seconds_of(export):
@@ -57,7 +33,7 @@ def seconds_of(export):
 def runs(subject):
     """Each result's name, export, scores and seconds."""
     subjects.asked.clear()
-    raw = subjects.config("demo_critic", subject, FOLDER / f"real-critic-{subject}", subjects.RECIPE)
+    raw = subjects.config("demo_critic", subject, FOLDER / f"real-critic-{subject}")
     export = diffusion_rl.train(raw, overwrite=True)
     scores, seconds = sum(subjects.asked), seconds_of(export)
     yield "critic", export, scores, seconds
@@ -78,11 +54,11 @@ def main():
     start = subjects.starting_pictures()[0][: subjects.HELD_OUT]
     print(f"| Subject | Trainer | Scores | Seconds | Of {subjects.HELD_OUT} |\n|---|---|---|---|---|")
     for subject in parser.parse_args().subjects:
-        print(f"| {subject} | the starting model | | | {seen_by_the_judge(start, subject)} |", flush=True)
+        print(f"| {subject} | the starting model | | | {subjects.seen_by_the_vit(start, subject)} |", flush=True)
         rows = {"the starting model": grid(start[:16], 16)}
         for name, export, scores, seconds in runs(subject):
             images = subjects.draw(export, subjects.HELD_OUT)
-            print(f"| | {name} | {scores} | {seconds:.0f} | {seen_by_the_judge(images, subject)} |", flush=True)
+            print(f"| | {name} | {scores} | {seconds:.0f} | {subjects.seen_by_the_vit(images, subject)} |", flush=True)
             rows[name] = grid(images[:16], 16)
         save_png(labelled(rows), FOLDER / f"real-race-{subject}.png")
 

@@ -1,89 +1,101 @@
-"""`diffusion-rl steer` by clicks and by examples.
+"""`diffusion-rl steer` on the SD miniature, with its own settings and so at guidance 5.
 
-python -m benchmarks.taste clicks frog    # on the real CIFAR model; the ratings are model-labelled
-python -m benchmarks.taste examples purple    # on the SD miniature
+python -m benchmarks.taste clicks      # 96 clicks through the page, by a script that likes blue boots
+python -m benchmarks.taste examples    # a dozen purple boots from Fashion-MNIST
+python -m benchmarks.taste speed       # seconds until the page has pictures; nothing else may run meanwhile
 """
 
 import argparse
-import io
 import shutil
+import time
+from contextlib import chdir
 
+import requests
 import torch
-from PIL import Image
-from torchvision.transforms.v2.functional import pil_to_tensor
 
-from benchmarks import subjects
+import diffusion_rl
+from benchmarks import mini_sd
 from benchmarks.methods import has_chosen_tint
 from benchmarks.miniatures import FOLDER, Miniature
-from diffusion_rl import cli
 from diffusion_rl.functional.pictures import variety
 from diffusion_rl.io.images import grid, labelled, save_png, to_pil
-from tests.support.rating import browser, running, send, wait_for_round
+from scripts.fashion_shards import read_fashion
+from tests.support.rating import browser, make_lora, rate, running
 
-ROUNDS, WRONG_SHARE = 12, 0.1
-PROMPT, EXAMPLES, HELD_OUT = "a bag", 12, 128
+PROMPT, BOOT = "a boot", 9
+ROUNDS, EXAMPLES, HELD_OUT, GUIDANCE = 6, 12, 128, 5.0
 
 
-def clicks(subject):
-    """SigLIP rates in a browser, and a tenth of its answers are reversed."""
-    run = FOLDER / f"clicks-{subject}"
-    shutil.rmtree(run, ignore_errors=True)
-    mistakes = torch.Generator().manual_seed(0)
-    seen = 0
-    command = running("steer", subjects.BASE, "--output", run, log=FOLDER / "clicks.txt")
-    with browser() as context, command as (process, address):
-        context.set_default_timeout(0)
+def serving(model, run, seed):
+    arguments = ["steer", model.path, "--prompt", PROMPT, "--output", run, f"--set=seed={seed}"]
+    return running(*arguments, log=run.with_suffix(".txt"))
+
+
+def clicks(model, run, seed):
+    with browser() as context, serving(model, run, seed) as (_, address):
         page = context.new_page()
         page.goto(address)
-        for _ in range(ROUNDS):
-            buttons = wait_for_round(page).all()
-            files = [context.request.get(button.locator("img").evaluate("x => x.src")).body() for button in buttons]
-            images = torch.stack([pil_to_tensor(Image.open(io.BytesIO(file))) for file in files]) / 255
-            is_subject = subjects.classes(images) == subjects.CLASSES.index(subject)
-            is_wrong = torch.rand(len(images), generator=mistakes) < WRONG_SHARE
-            for row in (is_subject ^ is_wrong).nonzero().flatten():
-                buttons[row].click()
-            send(page)
-            seen += len(images)
-            print(f"{int(is_subject.sum())} of {len(images)}", flush=True)
-        page.click("#finish")
-        process.wait()
-    figures, after = subjects.judge(run / "export", subject)
-    return f"{subject}: {figures}; {seen} pictures seen", subjects.starting_pictures()[0], after
+        likes = [int(rate(page, lambda images: has_chosen_tint(images, "blue")).sum()) for _ in range(ROUNDS)]
+        with chdir(run):
+            make_lora(page)
+    print(f"liked in each round: {likes}")
+    judge(model, run, "blue")
 
 
-def shapes(images):
-    """[1, N, 1, H, W]: the pictures without their tints."""
-    return images.amax(1, keepdim=True)[None]
+def examples(model, run, seed):
+    grey, labels = read_fashion("t10k")
+    boots = torch.tensor(grey)[torch.tensor(labels) == BOOT][seed * EXAMPLES :][:EXAMPLES]
+    purple = boots[:, None] / 255 * torch.tensor(mini_sd.TINTS["purple"]).view(3, 1, 1)
+    liked = run.with_name(f"{run.name}-liked")
+    for number, image in enumerate(to_pil(purple)):
+        save_png(image, liked / f"{number}.png")
+    diffusion_rl.steer(model.path, PROMPT, liked=liked, output=run, overrides=[f"seed={seed}"])
+    judge(model, run, "purple")
 
 
-def examples(tint):
-    """A dozen of the miniature's own bags of one tint are liked, and a dozen of its other bags are not."""
-    model, folder = Miniature("sd"), FOLDER / "examples"
-    shutil.rmtree(folder, ignore_errors=True)
-    drawn = model.draw([f"a {tint} bag"] * 24 + [PROMPT] * 48, seed=1)
-    is_liked = has_chosen_tint(drawn, tint)
-    for name, images in {"liked": drawn[is_liked], "disliked": drawn[24:][~is_liked[24:]]}.items():
-        (folder / name).mkdir(parents=True)
-        for number, image in enumerate(to_pil(images[:EXAMPLES])):
-            image.save(folder / name / f"{number}.png")
-    folders = ["--liked", folder / "liked", "--disliked", folder / "disliked", "--output", folder / "run"]
-    cli.main(list(map(str, ["steer", model.path, "--prompt", PROMPT, *folders, "--set", "sample.guidance_scale=1"])))
-    before, after = (model.draw([PROMPT] * HELD_OUT, export) for export in (None, folder / "run/export"))
-    shares = [has_chosen_tint(images, tint).float().mean() for images in (before, after)]
-    kept = variety(shapes(after), shapes(before))
-    return f"{tint}: from {shares[0]:.0%} to {shares[1]:.0%}; variety of shapes {kept:.0%}", before, after
+def judge(model, run, tint):
+    before, after = (model.draw([PROMPT] * HELD_OUT, export, GUIDANCE) for export in (None, run / "export"))
+    first, last = (has_chosen_tint(images, tint).float().mean() for images in (before, after))
+    shapes = variety(*(images.amax(1, keepdim=True)[None] for images in (after, before)))
+    print(f"{tint}: from {first:.0%} to {last:.0%}, with {shapes:.0%} of the variety of shapes")
+    save_png(labelled({"before": grid(before[:16], 16), "after": grid(after[:16], 16)}), run.with_suffix(".png"))
+
+
+def speed(model, run, seed):
+    with requests.Session() as session, serving(model, run, seed) as (_, address):
+        session.trust_env = False
+
+        def when(holds):
+            state = {"version": ""}
+            while not holds(state := session.get(f"{address}state?seen={state['version']}").json()):
+                pass
+            return time.perf_counter()
+
+        def drawn(state, number):
+            draft = state.get("draft")
+            return len(draft["drawn"]) if draft and draft["number"] == number else 0
+
+        loaded = when(lambda state: not state["status"].startswith(("Starting", "Loading")))
+        print(f"the first picture: {when(lambda state: drawn(state, 0)) - loaded:.2f} s after the model has loaded")
+        when(lambda state: drawn(state, 0) == 16)  # and it is sent at once, so that little is drawn ahead
+        session.post(f"{address}actions/heart", json={"number": 0, "row": 0, "liked": True})
+        sent = time.perf_counter()
+        session.post(f"{address}actions/send", json={"number": 0})
+        # Up to four were drawn ahead, so the fifth is surely guided by this send.
+        print(f"the fifth steered picture: {when(lambda state: drawn(state, 1) >= 5) - sent:.2f} s after the send")
+        print(f"the whole round: {when(lambda state: drawn(state, 1) == 16) - sent:.2f} s after it")
 
 
 def main():
+    ways = {way.__name__: way for way in (clicks, examples, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("way", choices=["clicks", "examples"])
-    parser.add_argument("liked", help="a CIFAR class to click on, or the tint of the examples")
+    parser.add_argument("way", choices=ways)
+    parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
-    figures, before, after = {"clicks": clicks, "examples": examples}[arguments.way](arguments.liked)
-    print(figures)
-    rows = {"before": grid(before[:32], 16), "after": grid(after[:32], 16)}
-    save_png(labelled(rows), FOLDER / f"taste-{arguments.way}.png")
+    for seed in range(arguments.seeds):
+        run = FOLDER / f"taste-{arguments.way}-{seed}"
+        shutil.rmtree(run, ignore_errors=True)
+        ways[arguments.way](Miniature("sd"), run, seed)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from diffusion_rl.errors import InputError, RunError
 from diffusion_rl.version import __version__
 
 if TYPE_CHECKING:
-    from diffusion_rl.api import evaluate, export, sample, train
+    from diffusion_rl.api import evaluate, export, sample, steer, train
     from diffusion_rl.models.inputs import Inputs
     from diffusion_rl.models.weights.trainable import network_parameters
     from diffusion_rl.rewards.base import reward
@@ -28,6 +28,7 @@ __all__ = [
     "network_parameters",
     "reward",
     "sample",
+    "steer",
     "train",
 ]
 
@@ -38,7 +39,7 @@ _LAZY = {
     "Update": "trainers.base",
     "network_parameters": "models.weights.trainable",
     "reward": "rewards.base",
-    **dict.fromkeys(["evaluate", "export", "sample", "train"], "api"),
+    **dict.fromkeys(["evaluate", "export", "sample", "steer", "train"], "api"),
 }
 
 

@@ -14,9 +14,11 @@ from diffusion_rl.commands import export as exporting
 from diffusion_rl.commands import sample as sampling
 from diffusion_rl.commands import train as training
 from diffusion_rl.commands.evaluate import Evaluation
-from diffusion_rl.config.loading import load_config, separate_rewards
+from diffusion_rl.commands.steer import Steer, SteerRequest
+from diffusion_rl.config.loading import load_config, separate_rewards, validate
 from diffusion_rl.config.stage import Config
 from diffusion_rl.errors import InputError, RunError
+from diffusion_rl.page.server import serving
 
 Step = int | Literal["best"]
 
@@ -68,9 +70,24 @@ def train(
     `resume` continues the run in `output_dir` if there is one, `overwrite` replaces it, and `allow_pipe`
     lets `pipe:` URLs run their commands. Bad input raises InputError, and a failed run RunError.
     """
-    loaded = load_config(config) if isinstance(config, str | Path) else config
+    raw, objects = separate_rewards(load_config(config) if isinstance(config, str | Path) else config)
+    with _naming_arguments(), plugins.holding(objects):
+        loaded = raw if isinstance(raw, Config) else validate(Config, raw, "config")
+        with serving(loaded) as board:
+            return training.train(loaded, board, resume=resume, overwrite=overwrite, allow_pipe=allow_pipe)
+
+
+def steer(model: str | Path, prompts: str | Sequence[str] | None = None, **flags: Any) -> Path:
+    """Steer a model with no config, and return the export folder. In a notebook, the page appears in the cell.
+
+    The keywords are the command's flags, such as `towards`, `liked`, `public_url` and `output`; and `overrides`.
+    """
+    for name in flags.keys() & {"liked", "disliked", "scores", "ratings", "output"}:
+        flags[name] = flags[name] and _path(flags[name])
     with _naming_arguments():
-        return training.train(loaded, resume=resume, overwrite=overwrite, allow_pipe=allow_pipe)
+        command = Steer(SteerRequest(os.path.expanduser(model), _listed(prompts), **flags))
+        with serving(command.first) as board:
+            return training.train(command.config(), board)
 
 
 def sample(

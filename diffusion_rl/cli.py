@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from diffusion_rl import limits
 from diffusion_rl.commands.evaluate import Evaluation
@@ -23,6 +23,10 @@ from diffusion_rl.config.starters import describe_starters, starter_file
 from diffusion_rl.errors import InputError, RunError
 from diffusion_rl.redaction import redact
 
+if TYPE_CHECKING:
+    from diffusion_rl.commands.configless import Configless
+
+Request = TypeVar("Request")
 _BINDING = {"OMP_PROC_BIND": "spread", "OMP_PLACES": "cores"}
 
 
@@ -49,54 +53,70 @@ def _train(args: argparse.Namespace) -> None:
     if (args.file is None) == (args.config is None):
         raise InputError("give one config: a file, or the name of a starter")
     file = args.file or args.config
-    config = load_config(file, args.set)
+    config = load_config(file, args.overrides)
     if args.overwrite:
         check_overwrites_what_it_names(file, config)
     if args.check:
         processes = int(os.environ.get("WORLD_SIZE", "1"))
         print("\n\n".join(describe_plan(stage, processes) for stage in config.resolved_stages()))
     elif args.trial:
-        check_files(config)
-        _start_torch()
-        from diffusion_rl.commands.trial import trial
-
-        for measured in trial(config, args.allow_pipe):
-            print(measured, end="\n\n")
+        _try(config, args.allow_pipe)
     else:
         _run(config, resume=args.resume, overwrite=args.overwrite, allow_pipe=args.allow_pipe)
 
 
 def _resume(args: argparse.Namespace) -> None:
-    config = config_to_resume(args.run, args.step, args.output, args.set)
+    config = config_to_resume(args.run, args.step, args.output, args.overrides)
     _run(config, resume=args.step is None, allow_pipe=args.allow_pipe)
 
 
-def _run(config: Config, **options: bool) -> None:
+def _run(config: Config, fitted: Callable[[], Config] | None = None, **options: bool) -> None:
+    """`fitted` gives the config that is trained, once torch is there. Any page is served before that."""
+    from diffusion_rl.page.server import serving
+
+    check_files(config)
+    with serving(config) as board:
+        _start_torch()
+        from diffusion_rl.commands.train import train
+
+        train(fitted() if fitted else config, board, **options)
+
+
+def _try(config: Config, allow_pipe: bool = False) -> None:
     check_files(config)
     _start_torch()
-    from diffusion_rl.commands.train import train
+    from diffusion_rl.commands.trial import trial
 
-    train(config, **options)
+    for measured in trial(config, allow_pipe):
+        print(measured, end="\n\n")
 
 
 def _start_torch(largest_kept_block: int = 32 * 2**20) -> None:
+    if "torch" not in sys.modules and os.environ.get("RANK", "0") == "0":
+        print("Loading torch and diffusers", file=sys.stderr)
     bind_threads()
     from diffusion_rl.training.environment import keep_freed_memory
 
     keep_freed_memory(largest_kept_block)
 
 
-def _steer(args: argparse.Namespace) -> None:
-    check_model(args.model, "MODEL")
-    _start_torch()
-    from diffusion_rl.commands.steer import SteerRequest, write_steering_config
+def _request(kind: type[Request], args: argparse.Namespace) -> Request:
+    """A command's request, whose fields are named as its arguments are."""
+    return kind(**{name: getattr(args, name) for name in kind.__annotations__})
 
-    request = SteerRequest(
-        args.model, args.prompt, args.towards, args.liked, args.disliked, args.ratings, args.output, args.set
-    )
-    file = write_steering_config(request)
-    print(f"Config: {file}", file=sys.stderr)
-    _run(load_config(file))
+
+def _run_configless(command: "Configless", is_trial: bool) -> None:
+    if is_trial:
+        _start_torch()
+        _try(command.config(is_saved=False))
+    else:
+        _run(command.first, command.config)
+
+
+def _steer(args: argparse.Namespace) -> None:
+    from diffusion_rl.commands.steer import Steer, SteerRequest
+
+    _run_configless(Steer(_request(SteerRequest, args), args.trial), args.trial)
 
 
 def _evaluate(args: argparse.Namespace) -> None:
@@ -110,7 +130,7 @@ def _evaluate(args: argparse.Namespace) -> None:
         samples=args.samples,
         seed=args.seed,
         save_stats=args.save_stats,
-        overrides=args.set,
+        overrides=args.overrides,
         allow_pipe=args.allow_pipe,
     )
     with redirect_stdout(sys.stderr):  # libraries print as they download
@@ -144,7 +164,7 @@ def _sample(args: argparse.Namespace) -> None:
     from diffusion_rl.commands.sample import SampleRequest, sample
 
     request = SampleRequest(
-        args.source, args.prompt, args.image, args.encoder, args.count, args.seed, args.step, args.scale, args.set
+        args.source, args.prompt, args.image, args.encoder, args.count, args.seed, args.step, args.scale, args.overrides
     )
     _, grid = sample(request, args.output)
     print(grid)
@@ -154,7 +174,7 @@ def _export(args: argparse.Namespace) -> None:
     check_run(args.run, [args.step])
     from diffusion_rl.commands.export import ExportRequest, export
 
-    print(export(ExportRequest(args.run, args.output, args.step, args.scale, args.push, args.public, args.set)))
+    print(export(ExportRequest(args.run, args.output, args.step, args.scale, args.push, args.public, args.overrides)))
 
 
 def _validate(args: argparse.Namespace) -> None:
@@ -234,23 +254,27 @@ def _parser() -> argparse.ArgumentParser:
         return subparser.add_argument
 
     many: dict[str, Any] = {"action": "append", "default": []}
-    add = command(
-        _steer, "Steer a model by a sentence, by example pictures, or else by your clicks. It needs no config."
-    )
+    overrides: dict[str, Any] = many | {"dest": "overrides"}
+    add = command(_steer, "Steer a model by your clicks, by a sentence or by example pictures. It needs no config.")
     add("model", type=os.path.expanduser, metavar="MODEL", help="a hub id, a folder or a .safetensors file")
-    add("--prompt", **many, metavar="TEXT", help="what the model draws; may be repeated")
-    reward = commands.choices["steer"].add_mutually_exclusive_group().add_argument
-    reward("--towards", metavar="TEXT", help="a sentence that the pictures should come to match")
-    reward("--liked", type=_path, metavar="DIR", help="pictures to move towards")
-    reward("--ratings", type=_path, metavar="RUN", help="train on an earlier run's ratings, with no more clicking")
-    add("--disliked", type=_path, metavar="DIR", help="with --liked: pictures to move away from")
+    add("--prompt", **many, dest="prompts", metavar="TEXT", help="what the model draws; may be repeated")
+    add("--towards", metavar="TEXT", help="a sentence that the pictures should come to match")
+    add("--liked", type=_path, metavar="DIR", help="pictures to move towards")
+    add("--disliked", type=_path, metavar="DIR", help="pictures to move away from")
+    add("--scores", type=_path, metavar="TABLE", help="a table with the columns file_name and score, or an earlier run")
+    add("--ratings", type=_path, metavar="RUN", help="an earlier run's ratings")
+    add("--page", action="store_true", help="serve the page as well; with none of the five above, it is served anyway")
+    add("--host", metavar="ADDRESS", help="the address that the page listens on (default: 127.0.0.1)")
+    add("--port", type=int, metavar="N", help="its port (default: any free one)")
+    add("--public-url", metavar="URL", help="the address under which a proxy shows it")
     add("--output", type=_path, metavar="DIR", help="the run folder (default: a new one in runs)")
-    add("--set", **many, metavar="KEY.PATH=VALUE", help="change a key of the config, such as trainer.strength")
+    add("--set", **overrides, metavar="KEY.PATH=VALUE", help="change a key of the config, such as trainer.strength")
+    add("--trial", action="store_true", help="take a few updates in a scratch folder, and print their memory and time")
 
     add = command(_train, "Train from a config.")
     add("file", nargs="?", metavar="FILE", help="a JSON or YAML file, or the name of a starter config")
     add("--config", metavar="FILE", help="the same")
-    add("--set", **many, metavar="KEY.PATH=VALUE", help="change a key; the value is JSON, else a string")
+    add("--set", **overrides, metavar="KEY.PATH=VALUE", help="change a key; the value is JSON, else a string")
     add("--check", action="store_true", help="validate, print the plan and stop")
     add("--trial", action="store_true", help="take a few updates in a scratch folder, and print their memory and time")
     add("--resume", action="store_true", help="continue the run in output_dir, if there is one")
@@ -261,7 +285,7 @@ def _parser() -> argparse.ArgumentParser:
     add("run", type=_path, metavar="RUN")
     add("--from", dest="step", type=int, metavar="STEP", help="start a new run from this kept step, with its state")
     add("--output", type=_path, metavar="DIR", help="the folder of that new run")
-    add("--set", **many, metavar="KEY.PATH=VALUE", help="change a key, such as train.max_steps")
+    add("--set", **overrides, metavar="KEY.PATH=VALUE", help="change a key, such as train.max_steps")
     add("--allow-pipe", action="store_true", help="let pipe: URLs run their shell commands")
 
     add = command(_evaluate, "Score a set of images, a run or an export.")
@@ -275,7 +299,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, help="seed of KID's subsets (default: 0)")
     add(
         "--set",
-        **many,
+        **overrides,
         metavar="KEY=VALUE",
         help="a metric's own key, such as kid_subset_size; with --run, also sample.steps or data.urls",
     )
@@ -293,7 +317,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--count", type=_positive, help="images for each prompt or picture (default: 8 in all)")
     add("--seed", type=int, default=0)
     add("--output", type=_path, default=Path("samples"), metavar="DIR", help="default: samples")
-    add("--set", **many, metavar="KEY=VALUE", help="a key of sample, one of the model's files, or train.precision")
+    add("--set", **overrides, metavar="KEY=VALUE", help="a key of sample, one of the model's files, or train.precision")
 
     add = command(_export, "Export a kept checkpoint of a run.")
     add("run", type=_path, metavar="RUN", help="a run folder, one of its stages, or a checkpoint")
@@ -308,7 +332,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--push", metavar="REPO", help="upload to this repository of the Hugging Face Hub; a new one is private")
     add("--public", action="store_true", help="let --push upload to a public repository, or make a new one public")
-    add("--set", **many, metavar="KEY=VALUE", help="model.pretrained, sample.previews or unet.lora.kohya_export")
+    add("--set", **overrides, metavar="KEY=VALUE", help="model.pretrained, sample.previews or unet.lora.kohya_export")
 
     add = command(_report, "Rewrite a run's report.html, or compare several runs on one page.")
     add("runs", nargs="+", type=_path, metavar="RUN")

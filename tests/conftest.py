@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import socket
+from contextlib import ExitStack
 
 import huggingface_hub.constants
 import pytest
@@ -69,10 +70,18 @@ def built(tmp_path_factory):
 
 
 @pytest.fixture
-def free_port():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        return str(free.getsockname()[1])
+def free_ports():
+    def find(count):
+        with ExitStack() as stack:
+            held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+            return [str(own.getsockname()[1]) for own in held]
+
+    return find
+
+
+@pytest.fixture
+def free_port(free_ports):
+    return free_ports(1)[0]
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ class Contender(NamedTuple):
     models: Sequence[str]
     settings: list[dict]
     starter: str | None = None
-    """The config that the settings change, in this package and its first release."""
+    """The config that the settings change, in this package."""
     tasks: Sequence[str] = tuple(TASKS)
 
 
@@ -22,34 +22,9 @@ def _table(names, *rows):
     return [dict(zip(names.split(), row, strict=True)) for row in rows]
 
 
-def _windows(*rows):
-    """Changes to `ddpo_fast_small`."""
-    return [
-        {
-            "sample": {"steps": steps},
-            "trainer": {"window": {"earliest": earliest, "latest": latest, "tail_steps": tail}},
-            "train": {"lr": lr},
-        }
-        for steps, earliest, latest, tail, lr in rows
-    ]
-
-
 CONTENDERS = {
     "critic_small": Contender("ours", ["sd", "sd3"], [{}], "critic_small"),
     "rl_small": Contender("ours", ["sd", "sd3"], [{}], "rl_small"),
-    "first release": Contender(
-        "released",
-        ["sd", "sd3"],
-        _windows(
-            (4, 2, 2, 0, 0.0025),
-            (4, 1, 1, 1, 0.0025),
-            (4, 0, 1, 1, 0.005),
-            (5, 0, 2, 2, 0.0025),
-            (5, 0, 2, 2, 0.005),
-            (5, 1, 2, 1, 0.005),
-        ),
-        "ddpo_fast_small",
-    ),
     "TRL DDPO": Contender(
         "trl",
         ["sd"],
@@ -62,6 +37,7 @@ CONTENDERS = {
             (3, 32, 16, 0.003),
             (6, 64, 32, 0.005),
         ),
+        tasks=["size"],  # the only one in which it arrives
     ),
     "Flow-Factory GRPO": Contender(
         "flow-factory",
@@ -141,5 +117,5 @@ class Entry(NamedTuple):
             "train": {"epochs": None},
         }
         # No contender's own evaluation is run.
-        unwatched = {"watch": False, "train": {"export_best": None}} if contender.environment == "ours" else {}
+        unwatched = {"watch": False, "train": {"export_best": None}}
         return starter_config(contender.starter, Miniature(self.model), self.settings, changes, unwatched)

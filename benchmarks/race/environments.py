@@ -15,16 +15,13 @@ from safetensors.torch import load_file, save_file
 from benchmarks.miniatures import FOLDER
 from benchmarks.race.rewards import PROMPTS
 
-FIRST_RELEASE = "436457a"
 FLOW_FACTORY = "git+https://github.com/X-GenGroup/Flow-Factory@a0b2bc5"
-RELEASED = FOLDER / "first-release"
 OLD_LAYOUT = FOLDER / "mini-sd-old-layout"
 # The command line tunes glibc's allocator, so every worker gets the same settings.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 # Each environment's Python, its worker, and the folders that it imports from.
 WORKERS = {
     "ours": (sys.executable, "starters", ["."]),
-    "released": (sys.executable, "starters", [RELEASED, "."]),
     "trl": (".venv-trl/bin/python", "trl", ["."]),
     "flow-factory": (".venv-flow-factory/bin/python", "flow_factory", ["."]),
 }
@@ -35,14 +32,10 @@ def _run(*command, **options):
 
 
 def install(environment, flow_factory_source):
-    if environment == "released" and not RELEASED.exists():
-        archive = _run("git", "archive", FIRST_RELEASE, "diffusion_rl", stdout=subprocess.PIPE).stdout
-        RELEASED.mkdir(parents=True)
-        _run("tar", "-x", "-C", RELEASED, input=archive)
     if environment == "trl" and not OLD_LAYOUT.exists():
         _write_old_layout()
     folder = Path(f".venv-{environment}")
-    if environment in ("ours", "released") or (folder / "installed").exists():
+    if environment == "ours" or (folder / "installed").exists():
         return
     _run(sys.executable, "-m", "venv", folder)
     pip = [folder / "bin/python", "-m", "pip", "install", "--quiet"]

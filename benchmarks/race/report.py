@@ -14,7 +14,7 @@ from benchmarks.race.tasks import LEAST_VARIETY, TASKS
 from diffusion_rl.io.images import labelled
 
 MODELS = {"sd": "SD 1.x", "sd3": "SD3"}
-HEADINGS = ["Model", "Task", "Trainer", "Arrive", "Scores", "Passes", "Seconds", "MiB", "Recognised"]
+HEADINGS = ["Model", "Task", "Trainer", "Arrive", "Scores", "Passes", "Recognised"]
 
 
 def _markdown(headings, rows):
@@ -41,9 +41,8 @@ def _rows(standings):
             entry = standing.entry
             place = [MODELS[entry.model], entry.task] if standing is heat[0] else ["", ""]
             counts = [_cost(standing, name) for name in ("queries", "passes")]
-            timed = [_cost(standing, "seconds"), f"{standing.pace['memory']:.0f}"] if standing.has_arrived else ["", ""]
             recognised = "{:.0%} to {:.0%}".format(*standing.recognised)
-            yield [*place, entry.contender, standing.outcome(), *counts, *timed, recognised]
+            yield [*place, entry.contender, standing.outcome(), *counts, recognised]
 
 
 def tables(standings):
@@ -90,7 +89,7 @@ def sheets(standings):
     """For each heat, its name, and the start above each contender's last look at its median seed."""
     for heat in _by_heat(standings):
         first = heat[0].entry
-        rows = {"start": Image.open(path_of(first, "-start.png"))}
-        for standing in heat:
-            rows[standing.entry.contender] = Image.open(path_of(standing.entries[standing.middle], "-end.png"))
-        yield f"{first.model}-{first.task}", labelled(rows)
+        files = {"start": path_of(first, "-start.png")}
+        files |= {own.entry.contender: path_of(own.entries[own.middle], "-end.png") for own in heat}
+        if rows := {name: Image.open(file) for name, file in files.items() if file.exists()}:  # of runs made here
+            yield f"{first.model}-{first.task}", labelled(rows)

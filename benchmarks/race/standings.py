@@ -4,11 +4,8 @@ import math
 from dataclasses import dataclass
 from statistics import median_low
 
-from benchmarks.race.contenders import CONTENDERS, Entry
-from benchmarks.race.course import arrival, best_progress, is_spoilt
-from benchmarks.race.timing import pace
-
-SECONDS_TIMED = 5
+from benchmarks.race.contenders import Entry
+from benchmarks.race.course import COUNTS, arrival, best_progress, is_spoilt
 
 
 @dataclass(frozen=True)
@@ -54,11 +51,9 @@ class Standing:
 
     @property
     def pace(self):
-        """Of a median run that arrives. A peer's epochs all cost the same. Ours do not, so a whole run is timed."""
-        if CONTENDERS[self.entry.contender].environment == "ours":
-            return pace(self.entry, self.whole_epochs)
-        last = self.curves[self.middle][-1]
-        return pace(self.entry, math.ceil(last["epochs"] * SECONDS_TIMED / last["seconds"]))
+        """The counts for each epoch of a median run that arrives."""
+        point = arrival(self.curves[self.middle])
+        return {name: point[name] / point["epochs"] for name in COUNTS}
 
     @property
     def recognised(self):

@@ -57,4 +57,6 @@ def tune(name, model, cores):
     def overall(settings):
         return geometric_mean(seconds for seconds, entry in trials if entry.settings == settings)
 
+    if HELD_OUT not in contender.tasks:
+        return chosen
     return [*chosen, Entry(name, model, HELD_OUT, min(contender.settings, key=overall), SEED)]

@@ -9,7 +9,6 @@ from diffusion_rl.config.stage import Config
 from diffusion_rl.errors import InputError
 from diffusion_rl.runs.layout import CHECKPOINT_INDEX, json_object
 
-_NEEDED = ("data.path", "model.embeddings", "model.loras.path", "trainer.rewards.liked", "trainer.rewards.disliked")
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
@@ -31,7 +30,7 @@ def check_files(config: Config) -> None:
             check_model(stage.model.pretrained)
         for key, location in locations(stage):
             is_a_file = key == "data.source" and bool(Path(location).suffix)
-            if (key in _NEEDED or is_a_file) and "://" not in location and not Path(location).exists():
+            if (location.role.must_exist or is_a_file) and "://" not in location and not Path(location).exists():
                 raise InputError(f"{key}: {location} does not exist; give its place with --set {key}=PATH")
     is_fresh = not Path(config.output_dir).exists()
     if config.load and config.load.source == "file" and config.load.path and is_fresh:

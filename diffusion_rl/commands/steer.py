@@ -1,137 +1,88 @@
-"""`diffusion-rl steer`: writes an ordinary config for the critic, with the model family's own settings."""
+"""`diffusion-rl steer`: an ordinary config for the critic, with the model family's own settings. It needs no torch."""
 
-import json
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-from diffusion_rl.config.loading import validate
-from diffusion_rl.config.model import ModelConfig
-from diffusion_rl.config.parsing import apply_override, read_json
-from diffusion_rl.config.stage import Config, merge
+from diffusion_rl.commands.configless import Configless, free_folder
+from diffusion_rl.config.stage import merge
+from diffusion_rl.critic.store import rounds_of
 from diffusion_rl.errors import InputError
-from diffusion_rl.io.files import atomic
-from diffusion_rl.models.few_steps import few_steps_of
-from diffusion_rl.models.loading import open_source, supported_pipeline
-from diffusion_rl.runs.folder import RunFolder
 
 _SENTENCE_MODEL = "google/siglip-base-patch16-224"
-_LARGE = {
-    "unet": {"lora": {"rank": 8}, "gradient_checkpointing": True},
-    "sample": {"size": 512, "steps": 20, "batch_size": 4},
-    "trainer": {"sample": {"steps": 10}},
-    "train": {"lr": 1e-3, "batch_size": 8, "micro_batch_size": 1},
-}
-_STABLE_DIFFUSION = {
-    "unet": {"lora": {"rank": 4, "targets": "all"}},
-    "sample": {"steps": 20, "batch_size": 8},
-    "trainer": {"sample": {"steps": 10}},
-    "train": {"lr": 1e-3, "micro_batch_size": 4},
-}
-_SMALL = {
-    "unet": {"lora": {"rank": 4, "targets": "all"}},
-    "sample": {"steps": 20, "batch_size": 16},
-    "trainer": {"sample": {"steps": 5}},
-    "train": {"micro_batch_size": 16},
-}
-_PIXELS = merge(_SMALL, {"unet": {"lora": {"targets": None}}, "sample": {"steps": 10}, "train": {"batch_size": 8}})
-_BY_PIPELINE = {
-    "StableDiffusionPipeline": _STABLE_DIFFUSION,
-    "LatentConsistencyModelPipeline": _STABLE_DIFFUSION,
-    "StableDiffusionXLPipeline": merge(_LARGE, {"sample": {"size": None}}),
-    "StableDiffusion3Pipeline": _LARGE,
-    "FluxPipeline": merge(_LARGE, {"model": {"quantize": "fp8"}}),
-    "Flux2KleinPipeline": _LARGE,
-    "ZImagePipeline": _LARGE,
-    "QwenImagePipeline": merge(_LARGE, {"model": {"quantize": "nf4"}}),
-}
-_SMALL_DENOISER_BYTES = 10**8
 
 
 @dataclass(frozen=True)
 class SteerRequest:
     model: str
-    prompts: Sequence[str]
-    towards: str | None
-    liked: Path | None
-    disliked: Path | None
-    ratings: Path | None
-    output: Path | None
-    overrides: Sequence[str]
+    prompts: Sequence[str] = ()
+    towards: str | None = None
+    liked: Path | None = None
+    disliked: Path | None = None
+    scores: Path | None = None
+    ratings: Path | None = None
+    page: bool = False
+    host: str | None = None
+    port: int | None = None
+    public_url: str | None = None
+    output: Path | None = None
+    overrides: Sequence[str] = ()
 
 
-def write_steering_config(request: SteerRequest) -> Path:
-    """Write the config into the new run's folder, and return its path."""
-    output = request.output or _free_folder(request.model)
-    file = output / "steer.json"
-    if RunFolder(output).is_a_run:
-        raise InputError(f"--output {output} already holds a run; go on with `diffusion-rl resume {output}`")
-    trainer: dict[str, Any] = {"type": "critic", "rewards": [_reward(request)]}
-    own: dict[str, Any] = {"output_dir": str(output), "model": {"pretrained": request.model}, "trainer": trainer}
-    if request.prompts:
-        own["data"] = {"type": "prompts", "prompts": list(request.prompts)}
-    if trainer["rewards"][0]["type"] == "ratings":
-        trainer["first_scores"] = 48
-        own |= {"sample": {"previews": 4}, "train": {"preview_every_epochs": 1}}
-    validate(Config, own, "steer")  # before the model is looked at
+class Steer(Configless):
+    name = "steer"
 
-    raw = merge(_family_settings(request), own)
-    for assignment in request.overrides:
-        apply_override(raw, assignment)
-    validate(Config, raw, "steer")
-    if file.exists() and read_json(file).get("trainer", {}).get("type") != "critic":
-        raise InputError(f"{file} is not replaced; choose another --output")
-    with atomic(file) as partial:
-        partial.write_text(json.dumps(raw, indent=2) + "\n")
-    return file
+    def __init__(self, request: SteerRequest, is_trial: bool = False) -> None:
+        self.request = request
+        self.is_trial = is_trial
+        own: dict[str, Any] = {"trainer": _trainer(request)}
+        if request.prompts:
+            own["data"] = {"type": "prompts", "prompts": list(request.prompts)}
+        super().__init__(request.model, request.output or free_folder(request.model, "steered"), own, request.overrides)
+
+    def fitted(self) -> dict[str, Any]:
+        from diffusion_rl.models.presets import steering_preset
+
+        preset = steering_preset(self.source(), self.first.model)
+        settings = preset.settings
+        if self.first.page:  # so that the very next round follows the first clicks
+            settings = merge(settings, {"trainer": {"first_scores": 16}})
+        if not preset.reads_text or self.first.data or (self.first.page and not self.is_trial):
+            return settings
+        prompts = self._known_prompts() or (["a picture"] if self.first.page else [])
+        if not prompts:
+            raise InputError(f'{self.request.model} draws from text, so give --prompt, such as --prompt "a bag"')
+        return settings | {"data": {"type": "prompts", "prompts": prompts}}
+
+    def _known_prompts(self) -> list[str]:
+        """Those of the pictures that have scores already."""
+        from diffusion_rl.critic.imports import read_scores
+
+        ratings = []
+        for place in filter(None, (self.request.scores, self.request.ratings)):
+            if place.is_dir():
+                ratings += [rating for saved in rounds_of(place) for rating in saved.ratings]
+            else:
+                ratings += [rating for _, rating in read_scores(place)]
+        return list(dict.fromkeys(rating.prompt for rating in ratings if rating.prompt))
 
 
-def _free_folder(model: str) -> Path:
-    name = re.sub(r"\W+", "-", Path(model).stem).strip("-") or "model"
-    folders = (Path("runs", f"{name}-steered" + (f"-{number}" if number > 1 else "")) for number in count(1))
-    return next(folder for folder in folders if not folder.exists())
-
-
-def _reward(request: SteerRequest) -> dict[str, Any]:
-    if request.disliked and not request.liked:
-        raise InputError("--disliked needs --liked")
+def _trainer(request: SteerRequest) -> dict[str, Any]:
+    """Scores of every kind mix. The page is served if there are none, or if it is asked for."""
     for flag, folder in (("--liked", request.liked), ("--disliked", request.disliked), ("--ratings", request.ratings)):
         if folder and not folder.is_dir():
             raise InputError(f"{flag} {folder}: this is not a folder")
+    if request.scores and not request.scores.exists():
+        raise InputError(f"--scores {request.scores}: there is no such table or run")
+    places = {"liked": request.liked, "disliked": request.disliked, "scores": request.scores}
+    files = {key: str(place) for key, place in places.items() if place}
+    address = {"host": request.host, "port": request.port, "public_url": request.public_url}
+    ratings: dict[str, Any] = {key: value for key, value in address.items() if value is not None}
+    asks = request.page or bool(ratings) or not (files or request.ratings or request.towards is not None)
+    if request.ratings:
+        ratings |= {"source": str(request.ratings), "ask": asks}
+    rewards = [{"type": "ratings", **ratings}] if asks or ratings else []
     if request.towards is not None:
-        return {"type": "clip_score", "model": _SENTENCE_MODEL, "text": request.towards}
-    if request.liked:
-        disliked = {"disliked": str(request.disliked)} if request.disliked else {}
-        return {"type": "similarity", "liked": str(request.liked), **disliked}
-    return {"type": "ratings", **({"source": str(request.ratings)} if request.ratings else {})}
-
-
-def _family_settings(request: SteerRequest) -> dict[str, Any]:
-    """Guidance is left out, so it is the family's own."""
-    raw: dict[str, Any] = {"model": {"pretrained": request.model}}
-    for assignment in request.overrides:
-        if assignment.startswith("model."):
-            apply_override(raw, assignment)
-    model = validate(ModelConfig, raw["model"], "steer", "model")
-    source = open_source(model)
-    pipeline = supported_pipeline(source)
-    if "Kontext" in pipeline or "Edit" in pipeline:
-        raise InputError(f"{request.model} edits pictures, which needs a config; start from critic_klein_edit")
-    if pipeline not in _BY_PIPELINE:
-        return _PIXELS
-    if not request.prompts:
-        raise InputError(f'{request.model} draws from text, so give --prompt, such as --prompt "a bag"')
-    is_small = Path(request.model).is_dir() and _denoiser_bytes(Path(request.model)) < _SMALL_DENOISER_BYTES
-    settings = _BY_PIPELINE[pipeline]
-    if is_small:
-        settings = _SMALL if pipeline.startswith("StableDiffusion") else merge(_SMALL, {"sample": {"size": 64}})
-    if few_steps_of(model, source):
-        return merge(settings, {"sample": {"steps": None}, "trainer": {"sample": None}})
-    return settings
-
-
-def _denoiser_bytes(folder: Path) -> int:
-    return sum(file.stat().st_size for name in ("unet", "transformer") for file in folder.glob(f"{name}/*"))
+        rewards.append({"type": "clip_score", "model": _SENTENCE_MODEL, "text": request.towards})
+    return {"type": "critic", "rewards": rewards, **files}

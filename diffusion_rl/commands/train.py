@@ -12,7 +12,7 @@ import torch
 from pydantic_core import PydanticSerializationError
 
 from diffusion_rl import plugins, redaction
-from diffusion_rl.config.loading import check_process_count, separate_rewards, validate
+from diffusion_rl.config.loading import check_process_count
 from diffusion_rl.config.model import CascadeArchitecture
 from diffusion_rl.config.stage import Config, Stage, as_json
 from diffusion_rl.errors import ChangedError, InputError, RewardError
@@ -22,6 +22,8 @@ from diffusion_rl.io.images import enlarged
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.sampler import generate
 from diffusion_rl.models.weights.delta import DeltaSource, Weights
+from diffusion_rl.page.board import Board
+from diffusion_rl.page.worker import Worker, open_board
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.parallel.strategy import Parallel, Replicated
 from diffusion_rl.redaction import remember_secrets
@@ -43,22 +45,22 @@ log = redaction.logger(__name__)
 
 
 def train(
-    config: Config | dict[str, Any], *, resume: bool = False, overwrite: bool = False, allow_pipe: bool = False
+    config: Config, board: Board | None, *, resume: bool = False, overwrite: bool = False, allow_pipe: bool = False
 ) -> Path:
-    """Run `config`, in which rewards may be Python objects, and return its export folder."""
-    raw, rewards_in_memory = separate_rewards(config)
-    validated = raw if isinstance(raw, Config) else validate(Config, raw, "config")
-    with plugins.holding(rewards_in_memory), plugins.searching(training_plugin_folders(validated)):
-        return _train(validated, resume, overwrite, allow_pipe)
-
-
-def _train(config: Config, resume: bool, overwrite: bool, allow_pipe: bool) -> Path:
+    """Run `config`, and return its export folder. The `board` is that of its page, if it serves one."""
     folder = RunFolder(config.output_dir)
-    with launched() as parallel, explained_failures():
+
+    def run_stage(run: StageRun) -> None:
+        if run.config.page:
+            Worker(run, board).run()
+        else:
+            run.run()
+
+    with plugins.searching(training_plugin_folders(config)), launched() as parallel, explained_failures():
         processes = parallel.processes
         check_may_start(config, parallel, allow_pipe)
         with folder.locked() if processes.is_main else nullcontext():
-            run_stages(config, parallel, resume, overwrite, StageRun.run)
+            run_stages(config, parallel, resume, overwrite, run_stage, board)
             if processes.is_main:
                 _finish(config, parallel)
             processes.wait()
@@ -85,7 +87,12 @@ def _json_values(config: Config) -> dict[str, Any]:
 
 
 def run_stages(
-    config: Config, parallel: Parallel, resume: bool, overwrite: bool, run_stage: Callable[[StageRun], None]
+    config: Config,
+    parallel: Parallel,
+    resume: bool,
+    overwrite: bool,
+    run_stage: Callable[[StageRun], None],
+    board: Board | None = None,
 ) -> None:
     """Build each stage that has work left, and give it to `run_stage`."""
     parallel.processes.wait()
@@ -97,6 +104,8 @@ def run_stages(
     handed_on = work.handed_on
     checkpoint = work.checkpoint
     for stage in work.stages:
+        if board and stage.page:
+            open_board(board, stage)
         run = StageRun(stage, handed_on, checkpoint, parallel)
         if parallel.processes.is_main and stage is work.stages[0]:
             _open_folder(config, overwrite)
@@ -177,6 +186,9 @@ def _open_folder(config: Config, overwrite: bool) -> None:
 def _finish(config: Config, parallel: Parallel) -> None:
     folder = RunFolder(config.output_dir)
     stages = config.resolved_stages()
+    if stages[-1].page and not RunFolder(stages[-1].output_dir).export.exists():
+        log.info("No LoRA was made. Every rating is saved; go on with `%s`", folder.resume_command)
+        return
     if config.stages:  # each stage's export holds all that came before it
         last = RunFolder(stages[-1].output_dir)
         _free_networks()

@@ -16,8 +16,9 @@ from diffusion_rl.commands.train import check_may_start, run_stages
 from diffusion_rl.config.data import FolderConfig
 from diffusion_rl.config.rewards import JpegConfig, RatingsConfig
 from diffusion_rl.config.sections import ConsoleConfig
-from diffusion_rl.config.stage import Config, Staged
+from diffusion_rl.config.stage import Config, Stage, Staged
 from diffusion_rl.config.trainer_kinds import RewardedSettings, SupervisedSettings
+from diffusion_rl.config.trainers import CriticConfig
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.runs.checkpoints import shared_scratch
 from diffusion_rl.runs.folder import training_plugin_folders
@@ -39,6 +40,8 @@ class Trial:
     precision: str
     peak_bytes: int
     """Of the process that needed the most."""
+    seconds_of_rounds: float
+    """The critic's, which come before its first update."""
     seconds_an_update: float
     updates: int
     """Those that the whole run has left."""
@@ -57,6 +60,8 @@ class Trial:
             "the whole run": f"{_duration(training)} for {self.updates} updates",
             "previews": f"up to {_duration(looking)} more, for {self.looks} rounds of previews and evaluation",
         }
+        if self.seconds_of_rounds:
+            rows["rounds"] = f"{_duration(self.seconds_of_rounds)} more, to draw and score the pictures before training"
         if self.first_clip_fraction is not None:
             rows["clipped"] = f"{self.first_clip_fraction:.0%} of the first update's terms"
         if not self.has_updated:
@@ -70,7 +75,8 @@ def trial(config: Config, allow_pipe: bool = False) -> list[Trial]:
     trials: list[Trial] = []
 
     def try_stage(run: StageRun) -> None:
-        if measured := _measure(run):
+        (whole,) = (stage for stage in config.resolved_stages() if stage.name == run.config.name)
+        if measured := _measure(run, _share_of_rounds(run.config, whole)):
             trials.append(measured)
 
     with plugins.searching(training_plugin_folders(config)), launched() as parallel, explained_failures():
@@ -93,20 +99,30 @@ def _contained(stage: Staged, class_folder: Path) -> Staged:
         few = min(trainer.prior.images, stage.train.batch_size)
         prior = trainer.prior.model_copy(update={"path": str(class_folder), "images": few})
         changes["trainer"] = trainer.model_copy(update={"prior": prior})
-    if isinstance(trainer, RewardedSettings) and trainer.asks_a_person:  # who is not there, so a file's size stands in
+    if isinstance(trainer, CriticConfig):
+        # Nobody is there to rate, so a file's size stands in.
         stand_in = JpegConfig(type="jpeg_compressibility", name="ratings")
         rewards = [stand_in if isinstance(reward, RatingsConfig) else reward for reward in trainer.rewards]
-        changes["trainer"] = trainer.model_copy(update={"rewards": rewards})
+        two_rounds = {"first_scores": trainer.samples_per_epoch, "rounds": min(trainer.rounds, 1)}
+        changes["trainer"] = trainer.model_copy(update={"rewards": rewards, "strength": 1.0, **two_rounds})
     return stage.model_copy(update=changes)
 
 
-def _measure(run: StageRun) -> Trial | None:
+def _share_of_rounds(tried: Stage, whole: Stage) -> float | None:
+    """The share of its rounds that a critic's trial takes. They all come before its first update."""
+    if isinstance(tried.trainer, CriticConfig) and isinstance(whole.trainer, CriticConfig):
+        return tried.trainer.planned_pictures / whole.trainer.planned_pictures
+    return None
+
+
+def _measure(run: StageRun, share_of_rounds: float | None) -> Trial | None:
     timetable, model = run.timetable, run.prepared.model
     first = run.checkpoint.step if run.checkpoint else 0
     intervals = [every for event in _LOOKS if (every := timetable.intervals.get(event))]
     looks = 2 + sum(math.ceil((timetable.total - first) / every) - 1 for every in intervals)
-    # Only the first update of a rollout pays for it, so whole rollouts are timed.
-    period = round(run.prepared.trainer.updates_per_epoch()) if run.config.trainer_settings.rolls_out else 1
+    # A rollout's time falls on its first update, so whole rollouts are timed.
+    has_rollouts = run.config.trainer_settings.rolls_out and not share_of_rounds
+    period = round(run.prepared.trainer.updates_per_epoch()) if has_rollouts else 1
     warm_up = period if period == 1 or run.config.train.compile else 0
     settings = run.config.trainer_settings
     if isinstance(settings, RewardedSettings) and settings.drift_budget:
@@ -131,6 +147,7 @@ def _measure(run: StageRun) -> Trial | None:
         device=model.device.type,
         precision=str(model.dtype).removeprefix("torch."),
         peak_bytes=peak,
+        seconds_of_rounds=max(0.0, seconds[0] - fmean(steady)) / share_of_rounds if share_of_rounds else 0.0,
         seconds_an_update=fmean(steady),
         updates=timetable.total - first,
         seconds_a_look=(elapsed - sum(seconds)) / 2,

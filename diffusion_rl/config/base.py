@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field, StringConstraints, model_validator
 
@@ -109,17 +109,44 @@ class UsualSteps(int):
     """A trainer's default for `sample.steps`, which gives way to a few-step model's own."""
 
 
-class _LocationText(str):
-    """Marks a value, so that every location of a config can be found."""
+class Role(NamedTuple):
+    """What a location is to a run. It is declared once, on the key."""
+
+    may_move: bool = False
+    """What it holds is fingerprinted, so a resumed run may find it in another place."""
+    must_exist: bool = False
+    is_made: bool = False
+    """It is a folder that the run makes if it is missing."""
+    pictures: str | None = None
+    """Every picture under it is read for this purpose. Two folders of one purpose must lie apart."""
 
 
-Location = Annotated[Name, AfterValidator(lambda text: _LocationText(os.path.expanduser(text)))]
+class Place(str):
+    """The value of a location's key: a path, a hub id or a URL."""
+
+    role: Role
 
 
-def locations(section: BaseModel | None, *prefix: str) -> Iterator[tuple[str, str]]:
-    """The key and the value of each location in a config. A value may also be a hub id or a URL."""
+def located(**role: Any) -> AfterValidator:
+    def place(text: str) -> Place:
+        found = Place(os.path.expanduser(text))
+        found.role = Role(**role)
+        return found
+
+    return AfterValidator(place)
+
+
+Location = Annotated[Name, located()]
+Movable = Annotated[Name, located(may_move=True)]
+InputFile = Annotated[Name, located(may_move=True, must_exist=True)]
+TrainingPictures = Annotated[Name, located(may_move=True, must_exist=True, pictures="training")]
+Examples = Annotated[Name, located(may_move=True, must_exist=True, pictures="examples")]
+
+
+def locations(section: BaseModel | None, *prefix: str) -> Iterator[tuple[str, Place]]:
+    """The key and the value of each location in a config."""
     for path, value in leaves(section.model_dump() if section else {}, prefix):
-        if isinstance(value, _LocationText):
+        if isinstance(value, Place):
             yield ".".join(key_names(path)), value
 
 

@@ -9,7 +9,9 @@ from diffusion_rl.config.base import (
     REQUIRED,
     Count,
     Images,
+    InputFile,
     Location,
+    Movable,
     Name,
     Natural,
     NonNegative,
@@ -19,8 +21,10 @@ from diffusion_rl.config.base import (
     Section,
     Share,
     Sides,
+    TrainingPictures,
     by_type,
     key,
+    located,
 )
 
 DataKind = Literal["prompts", "images", "pairs"]
@@ -47,14 +51,14 @@ class PromptsConfig(DataSection):
 
     type: Literal["prompts"] = key(REQUIRED, "Prompts with no images.")
     prompts: Prompts | None = key(None, "The prompts.")
-    source: Location | None = key(
+    source: Movable | None = key(
         None,
         "A file with one prompt a line; a table (.csv, .tsv, .json, .jsonl, .parquet); a Hugging Face data set; or "
         "`simple_animals`, `imagenet_animals`, `imagenet_dogs`, `imagenet_all` or `nouns_activities`.",
     )
     column: Name | None = key(None, "A table's column of prompts. Default: `prompt`, `text` or `caption`.")
-    nouns: Location | None = key(None, "File of nouns for `nouns_activities`. Default: the simple animals.")
-    activities: Location | None = key(None, "File of activities for `nouns_activities`. Default: the paper's three.")
+    nouns: InputFile | None = key(None, "File of nouns for `nouns_activities`. Default: the simple animals.")
+    activities: InputFile | None = key(None, "File of activities for `nouns_activities`. Default: the paper's three.")
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -181,12 +185,16 @@ class FolderConfig(StoredImagesConfig):
     type: Literal["folder"] = key(
         REQUIRED, "Images with caption files or a metadata table, or a Hugging Face data set."
     )
-    path: Location = key(REQUIRED, "The folder, whose subfolders are read too; or `hf://datasets/OWNER/NAME`.")
+    path: TrainingPictures = key(REQUIRED, "The folder, whose subfolders are read too; or `hf://datasets/OWNER/NAME`.")
     layout: Literal["auto", "plain"] = key(
         "auto", "`auto` reads names as kohya's scripts and OneTrainer do. With `plain`, every image counts once."
     )
-    source_path: Location | None = key(None, "For editing: a folder that has each picture's source, under its name.")
-    cache_dir: Location | None = key(None, "Keep latents here between runs. Default: in memory only.", resumable=True)
+    source_path: Annotated[Name, located(may_move=True, must_exist=True, pictures="sources")] | None = key(
+        None, "For editing: a folder that has each picture's source, under its name."
+    )
+    cache_dir: Annotated[Name, located(is_made=True)] | None = key(
+        None, "Keep latents here between runs. Default: in memory only.", resumable=True
+    )
 
 
 class EmbeddingsConfig(Section):
@@ -252,7 +260,7 @@ class PairsConfig(ImagesConfig):
     kind = "pairs"
 
     type: Literal["pairs"] = key(REQUIRED, "Preferences between two pictures of one prompt.")
-    path: Location = key(
+    path: TrainingPictures = key(
         REQUIRED,
         "A folder whose metadata.jsonl has `prompt`, `chosen` and `rejected`; or a parquet file with Pick-a-Pic's "
         "columns, or a folder of them.",

@@ -18,6 +18,7 @@ from diffusion_rl.config.starters import starter_file
 from diffusion_rl.errors import InputError
 from diffusion_rl.plugins import IN_MEMORY
 
+_SAVED_CONFIGS = ("config.json", "steer.json", "teach.json")
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -44,8 +45,7 @@ def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
     """Read and validate a JSON config, or a starter config by its bare name. `overrides` are KEY.PATH=VALUE."""
     is_a_name = str(path).isidentifier() and not Path(path).is_file()
     file = starter_file(str(path)) if is_a_name else os.path.expanduser(path)
-    # A run's saved config belongs to the folder in which it lies, which may have been moved or copied.
-    is_saved = Path(file).name == "config.json" and Path(file).with_name("versions.json").is_file()
+    is_saved = belongs_to_its_folder(Path(file))
     raw = read_json(file, max_bytes=limits.TEXT_FILE_BYTES if is_saved else limits.CONFIG_BYTES)
     raw.pop("$schema", None)
     if is_saved:
@@ -56,6 +56,11 @@ def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
         if every_stage_sets(raw, key):
             raise InputError(f"--set {key}: has no effect, because every stage has its own; set stages.NAME.{key}")
     return validate(Config, raw, str(path)).located_in(Path(file).absolute().parent)
+
+
+def belongs_to_its_folder(file: Path) -> bool:
+    """A config that a command wrote into a run's folder acts on that folder, wherever it was moved or copied."""
+    return file.name in _SAVED_CONFIGS and file.with_name("versions.json").is_file()
 
 
 class Separated(NamedTuple):
@@ -137,7 +142,7 @@ def describe_plan(stage: Stage, processes: int) -> str:
         "trainer": stage.trainer_settings.type,
         "base model": stage.model.pretrained or "new",
         "what trains": f"{what_trains(stage)}, at a learning rate of {train.lr:g}",
-        "samples per epoch": samples or "counted when the data is opened",
+        "samples per epoch": getattr(stage.trainer, "samples_per_epoch", samples or "counted when the data is opened"),
         "updates per epoch": f"{samples * passes / train.batch_size:g}" if samples else f"samples / {train.batch_size}",
         "batch per process": f"{per_process} of {train.batch_size}, in micro-batches of {micro_batch}",
         "length": f"{train.max_steps} updates" if train.max_steps else f"{train.epochs} epochs",

@@ -6,7 +6,9 @@ from pydantic import Field, Tag, field_validator, model_validator
 
 from diffusion_rl.config.base import (
     REQUIRED,
+    InputFile,
     Location,
+    Movable,
     Name,
     Off,
     Positive,
@@ -16,6 +18,7 @@ from diffusion_rl.config.base import (
     by_type,
     is_safetensors,
     key,
+    located,
 )
 
 USUAL_LORA_TARGETS = ("to_q", "to_k", "to_v", "to_out.0")
@@ -27,17 +30,17 @@ Beta = Annotated[float, Field(gt=0, lt=1)]
 class FrozenLora(Section):
     """Somebody's LoRA, which is merged into the checkpoint and does not train."""
 
-    path: Location = key(REQUIRED, "Its file or folder, in diffusers', peft's or kohya's layout.")
+    path: InputFile = key(REQUIRED, "Its file or folder, in diffusers', peft's or kohya's layout.")
     scale: float = key(1.0, "Its strength.")
 
 
 class ModelConfig(Section):
     """The checkpoint to start from."""
 
-    pretrained: Location | None = key(
+    pretrained: Movable | None = key(
         None, "Hub id, diffusers folder, export folder or single `.safetensors` file. The family is read from it."
     )
-    config: Location | None = key(
+    config: Movable | None = key(
         None,
         "For a single file: the hub id or diffusers folder with its configs, its tokenizers and any parts that it "
         "lacks. Default: diffusers' guess, from the hub.",
@@ -46,9 +49,11 @@ class ModelConfig(Section):
     variant: Annotated[str, Field(pattern=r"^[\w-]+$")] | None = key(
         None, "Which weight files to read, such as `fp16`. Default: the plain ones, or else `fp16` or `bf16`."
     )
-    vae: Location | None = key(None, "Hub id, folder or `.safetensors` file of a VAE to use in the checkpoint's place.")
+    vae: Movable | None = key(None, "Hub id, folder or `.safetensors` file of a VAE to use in the checkpoint's place.")
     loras: list[FrozenLora] = key([], "LoRAs to apply, frozen, under what is trained.")
-    embeddings: list[Location] = key([], "Textual-inversion files whose placeholders prompts may use.")
+    embeddings: list[Annotated[Name, located(must_exist=True)]] = key(
+        [], "Textual-inversion files whose placeholders prompts may use."
+    )
     quantize: Literal["fp8", "int8", "nf4"] | None = key(
         None, "Store the denoiser's frozen matrices in 8 or 4 bits. `nf4` needs bitsandbytes."
     )

@@ -4,12 +4,13 @@ import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Tag, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Tag, field_validator, model_validator
 
 from diffusion_rl.config.base import (
     PLUGIN,
     REQUIRED,
     Count,
+    Examples,
     Location,
     Name,
     Natural,
@@ -24,6 +25,18 @@ from diffusion_rl.config.base import (
 
 PLACEHOLDER = re.compile(r"\{(\w[\w -]*)\}")
 """`{prompt}` or a field's `{name}` in a judge's question. Other braces, such as those of JSON, are text."""
+
+
+def _plain_http(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("must start with http:// or https://")
+    if parts.username or parts.password or parts.query or parts.fragment:
+        raise ValueError("must hold no password or query, because the config is saved with the run")
+    return url
+
+
+HttpAddress = Annotated[Name, AfterValidator(_plain_http)]
 
 
 class WeightedReward(Section):
@@ -164,19 +177,9 @@ class LocalCaptioner(Section):
 class Server(Section):
     """What all servers share."""
 
-    url: Name = key(REQUIRED, "The server's http(s) address.", resumable=True)
+    url: HttpAddress = key(REQUIRED, "The server's http(s) address.", resumable=True)
     timeout: Positive = key(120.0, "Seconds that one request may take.", resumable=True)
     retries: int = key(3, "Further tries of a failed request.", ge=0, le=100, resumable=True)
-
-    @field_validator("url")
-    @classmethod
-    def _plain_http(cls, url: str) -> str:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise ValueError("must start with http:// or https://")
-        if parts.username or parts.password or parts.query:
-            raise ValueError("must hold no password or query, because the config is saved with the run")
-        return url
 
 
 class OpenAICaptioner(Server):
@@ -310,14 +313,16 @@ class HttpConfig(Server, WeightedReward):
 
 
 class RatingsConfig(WeightedReward):
-    """Your own taste, on a local page. It needs the `critic` trainer."""
+    """Your own taste, on the steering page. It needs the `critic` trainer."""
 
     type: Literal["ratings"] = key(REQUIRED, "1 for a picture that you click, and 0 for the others of its round.")
     source: Location | None = key(None, "An earlier run, whose ratings this one starts with.", resumable=True)
     ask: bool | None = key(
         None, "Serve the page and ask for more. Default: yes, unless there is a `source`.", resumable=True
     )
-    port: int = key(0, "The page's port on this machine. Default: any free one.", ge=0, le=65535, resumable=True)
+    host: Name = key("127.0.0.1", "The address that the page listens on. Docker needs `0.0.0.0`.", resumable=True)
+    port: int = key(0, "The page's port. Default: any free one.", ge=0, le=65535, resumable=True)
+    public_url: HttpAddress | None = key(None, "The address under which a proxy shows the page.", resumable=True)
 
     @property
     def prompts(self) -> Literal["optional"]:
@@ -330,7 +335,7 @@ class RatingsConfig(WeightedReward):
     @model_validator(mode="after")
     def _port_has_a_page(self) -> Self:
         if not self.serves_a_page:
-            self.refuse("port", because="no page is served")
+            self.refuse("host", "port", "public_url", because="no page is served")
         return self
 
 
@@ -340,9 +345,9 @@ class SimilarityConfig(NetworkReward):
     may_have_gradient = True
 
     type: Literal["similarity"] = key(REQUIRED, "The mean cosine with the liked pictures, less that with the disliked.")
-    liked: Location | None = key(None, "A folder of pictures to move towards.")
+    liked: Examples | None = key(None, "A folder of pictures to move towards.")
     to_source: bool = key(False, "For editing: compare each result with its own source, in place of `liked`.")
-    disliked: Location | None = key(None, "A folder of pictures to move away from.")
+    disliked: Examples | None = key(None, "A folder of pictures to move away from.")
     model: Location = key("facebook/dinov2-small", "The timm, transformers or open_clip model that gives the features.")
 
     @model_validator(mode="after")

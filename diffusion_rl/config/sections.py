@@ -29,6 +29,7 @@ from diffusion_rl.config.rewards import RewardConfig
 from diffusion_rl.config.train import TrainConfig
 
 DEFAULT_GUIDANCE_SCALE = 5.0
+MULTISTEP = "dpm++2m"
 
 Metric = Literal["fid", "kid", "is", "lpips"]
 
@@ -50,6 +51,11 @@ class SampleConfig(Section):
     """How images are drawn. `trainer.sample` and `evaluate.sample` may change it for their own images."""
 
     steps: Count = key(50, "Denoising steps. Default for `critic`: 20; for a few-step model, its own.")
+    sampler: Literal["ddim", "euler", "dpm++2m"] | None = key(
+        None,
+        "`dpm++2m` is sharp in few steps. Default: `ddim`, or `euler` for a flow, which the rollouts of all trainers "
+        "but the critic keep. The critic's rounds default to `dpm++2m`.",
+    )
     guidance_scale: NonNegative | None = key(
         None, "Guidance; 1 or less is none. Default: 5, or the stock pipeline's for the large flows; for `nft`, 1."
     )

@@ -13,12 +13,13 @@ from diffusion_rl.config.data import WebDatasetConfig
 from diffusion_rl.config.model import CascadeArchitecture
 from diffusion_rl.config.rewards import RatingsConfig
 from diffusion_rl.config.sections import (
+    MULTISTEP,
     EvaluationSampler,
     SampleConfig,
     Sections,
     WatchConfig,
 )
-from diffusion_rl.config.trainer_kinds import TrainerSettings
+from diffusion_rl.config.trainer_kinds import RewardedSettings, TrainerSettings
 from diffusion_rl.config.trainers import TrainerConfig
 from diffusion_rl.redaction import redact_config
 from diffusion_rl.trees import leaves
@@ -62,7 +63,10 @@ class RunConfig(Sections):
     @property
     def training_sample(self) -> SampleConfig:
         """How the images that are trained on are drawn: rollouts and class images."""
-        return self.sample.with_changes(self.trainer_settings.training_sampler())
+        settings = self.sample.with_changes(self.trainer_settings.training_sampler())
+        if self.trainer_settings.needs_single_steps:
+            return settings.model_copy(update={"sampler": None})
+        return settings
 
     @property
     def evaluation_sample(self) -> SampleConfig:
@@ -90,6 +94,12 @@ class RunConfig(Sections):
         return is_looked_at and self.train.export_best is not False
 
     @property
+    def page(self) -> RatingsConfig | None:
+        """The settings of the steering page, if it serves one."""
+        ratings = self.trainer.ratings if isinstance(self.trainer, RewardedSettings) else None
+        return ratings if ratings and ratings.serves_a_page else None
+
+    @property
     def drift_budget(self) -> float | None:
         return getattr(self.trainer, "drift_budget", None)
 
@@ -102,6 +112,8 @@ class RunConfig(Sections):
         for section in (self.watch, self.evaluate):
             if section and any(isinstance(reward, RatingsConfig) for reward in section.rewards):
                 raise ValueError("ratings belong in trainer.rewards; the watch and evaluation never ask a person")
+        if self.sample.sampler == MULTISTEP and self.scheduler.timestep_spacing not in (None, "trailing"):
+            raise ValueError(f'scheduler.timestep_spacing: the sampler "{MULTISTEP}" always takes trailing steps')
         if self.model.quantize and self.train.sharding:
             raise ValueError("train.sharding cannot split quantised weights; leave out model.quantize")
         if isinstance(self.unet.architecture, CascadeArchitecture):

@@ -1,6 +1,6 @@
 """What the settings of all trainers share, and those of each kind: with rewards, or on real images."""
 
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import ConfigDict, model_validator
 
@@ -8,7 +8,7 @@ from diffusion_rl.config.base import (
     REQUIRED,
     Count,
     Images,
-    Location,
+    Name,
     Natural,
     NonNegative,
     Off,
@@ -17,6 +17,7 @@ from diffusion_rl.config.base import (
     Reference,
     Section,
     key,
+    located,
 )
 from diffusion_rl.config.model import LoraConfig
 from diffusion_rl.config.rewards import RatingsConfig, RewardConfig
@@ -48,6 +49,8 @@ class TrainerSettings(Section):
     """`package.module:Class` of the trainer, which is imported only when it runs."""
     rolls_out: ClassVar[bool] = False
     """Whether it trains on images that the model draws and rewards score."""
+    needs_single_steps: ClassVar[bool] = False
+    """Whether it trains on its sampler's steps, each of which must then stand alone."""
     needs_trained_model: ClassVar[bool] = False
     """Whether it makes no sense on a new network with random weights."""
 
@@ -108,6 +111,7 @@ class RewardedSettings(TrainerSettings):
     """A trainer that draws images from prompts and raises their reward."""
 
     rolls_out = True
+    needs_single_steps = True
     needs_trained_model = True
     longest_stride: ClassVar[float] = 0.05
     """The share of a drift budget by which one update may move the median picture."""
@@ -123,8 +127,17 @@ class RewardedSettings(TrainerSettings):
     anchor_weight: NonNegative = key(0.0, ANCHOR_WEIGHT, resumable=True)
 
     @property
+    def ratings(self) -> RatingsConfig | None:
+        return next((reward for reward in self.rewards if isinstance(reward, RatingsConfig)), None)
+
+    @property
     def asks_a_person(self) -> bool:
-        return any(isinstance(reward, RatingsConfig) for reward in self.rewards)
+        return self.ratings is not None
+
+    @property
+    def learns_from_rewards_alone(self) -> bool:
+        """If not, the rewards are only a part of what it learns, and its steps must not be judged by them."""
+        return True
 
     @property
     def has_scale_free_loss(self) -> bool:
@@ -263,7 +276,9 @@ class PriorConfig(Section):
     """Prior preservation (Ruiz et al. 2022): a second loss on pictures of the subject's class."""
 
     prompt: Prompt = key(REQUIRED, "Caption of the class images.")
-    path: Location = key(REQUIRED, "Their folder. Missing images are generated into it once.")
+    path: Annotated[Name, located(may_move=True, is_made=True, pictures="training")] = key(
+        REQUIRED, "Their folder. Missing images are generated into it once."
+    )
     images: Images = key(100, "How many it should hold.")
     weight: Positive = key(1.0, "Weight of their loss.")
 

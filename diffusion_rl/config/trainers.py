@@ -1,5 +1,6 @@
 """The `trainer` section. A built-in trainer is one settings class, which `TrainerConfig` lists."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Tag, field_validator, model_validator
@@ -8,7 +9,9 @@ from diffusion_rl.config.base import (
     PLUGIN,
     REQUIRED,
     Count,
+    Examples,
     Images,
+    InputFile,
     Name,
     Natural,
     NonNegative,
@@ -23,6 +26,7 @@ from diffusion_rl.config.base import (
     key,
 )
 from diffusion_rl.config.model import LoraConfig, UNetConfig
+from diffusion_rl.config.rewards import RewardConfig
 from diffusion_rl.config.sections import SampleConfig, Sections
 from diffusion_rl.config.train import EmaConfig, LrScheduleConfig, OptimizerConfig
 from diffusion_rl.config.trainer_kinds import (
@@ -247,32 +251,53 @@ class RewardBackpropConfig(RewardedSettings):
 
 
 class CriticConfig(RewardedSettings):
-    """Learning from few scores: a stand-in for the reward is fitted to all scores so far, and its gradient followed."""
+    """Learning from few scores: a stand-in for them guides the drawing, and the model learns what it guides to."""
 
-    type: Literal["critic"] = key(REQUIRED, "Learning from about 150 scores of any reward, or from your own clicks.")
-    strength: Positive = key(5.0, "How far the pictures move towards the reward.", resumable=True)
-    first_scores: Images = key(64, "Pictures of the starting model that are scored before the first update.", ge=4)
-    samples_per_epoch: Images = key(16, "Pictures that are drawn and scored in each later round.", ge=4)
-    updates_per_epoch: Count = key(5, "Updates in a round.")
+    implementation = "diffusion_rl.trainers.critic:CriticTrainer"
+    needs_single_steps = False
+
+    type: Literal["critic"] = key(
+        REQUIRED, "Learning from about 100 scores of any reward, from examples or from clicks."
+    )
+    rewards: list[RewardConfig] = key([], "The rewards, whose weighted sum scores each round.")
+    liked: Examples | None = key(None, "A folder of pictures to move towards.")
+    disliked: Examples | None = key(None, "A folder of pictures to move away from.")
+    scores: InputFile | None = key(
+        None, "A table with the columns `file_name`, `score` and optionally `prompt`; or an earlier run."
+    )
+    strength: Positive | None = key(
+        None, "How far the pictures move. Default: it is found by drawing at rising strengths.", resumable=True
+    )
+    first_scores: Images = key(32, "Pictures of the starting model that are scored before it is guided.", ge=4)
+    rounds: Natural = key(4, "Guided rounds that follow them. On the steering page, you decide that.", le=10_000)
+    samples_per_epoch: Images = key(16, "Pictures in a round.", ge=4)
+    updates_per_epoch: Count = key(5, "Updates in each of `train.epochs`, which default to 9 here.")
+
+    @model_validator(mode="after")
+    def _has_scores(self) -> Self:
+        if not (self.rewards or self.liked or self.disliked or self.scores):
+            raise ValueError("needs one of rewards, liked, disliked and scores")
+        if self.asks_a_person:
+            self.refuse("rounds", because="a person rates as many rounds as they like")
+        return self
 
     @property
-    def reference(self) -> str:
-        if self.asks_a_person:
-            return "diffusion_rl.trainers.rated:RatedTrainer"
-        return "diffusion_rl.trainers.critic:CriticTrainer"
+    def planned_pictures(self) -> int:
+        return self.samples_per_epoch * (math.ceil(self.first_scores / self.samples_per_epoch) + self.rounds)
+
+    @property
+    def learns_from_rewards_alone(self) -> bool:
+        return not (self.asks_a_person or self.liked or self.disliked or self.scores)
 
     @property
     def needs_start_in_updates(self) -> bool:
         return True
 
     def defaults(self) -> dict[str, dict[str, Any]]:
-        schedule = LrScheduleConfig(type="one_cycle", start_factor=0.3, power=0.7)
-        if self.asks_a_person:  # who decides when it ends, and then the trainer lowers the rate itself
-            schedule = LrScheduleConfig(type="constant_with_warmup", warmup_steps=3)
         train = {
-            "epochs": 30 if self.asks_a_person else 9,
+            "epochs": 9,
             "batch_size": 16,
-            "lr_schedule": schedule,
+            "lr_schedule": LrScheduleConfig(type="one_cycle", start_factor=0.3, power=0.7),
             "optimizer": OptimizerConfig(betas=[0.8, 0.99]),
             "ema": EmaConfig(decay=0.65, warmup=False),
         }
@@ -284,9 +309,8 @@ class CriticConfig(RewardedSettings):
         return 2e-3 if lora.targets == "all" else 6e-3
 
     def passes_per_sample(self, sampler: SampleConfig) -> float:
-        # A term has a trained pass, two plain ones, and half a pass each way for the critic's gradient.
-        terms = self.updates_per_epoch * 16 / self.samples_per_epoch
-        return sampler.passes_for(sampler.steps + terms * (TRAINED_PASS + 3))
+        # The target takes a pass of the starting model, and half a backward pass for the guide.
+        return sampler.passes_for(TRAINED_PASS + 1.5)
 
     def check(self, stage: Sections) -> None:
         super().check(stage)

@@ -86,7 +86,7 @@ class Evaluator:
         table, all_scores = self.probe.draw(model or self.model, self._measure, all_rewards)
         for rewards, scores in zip(all_rewards, all_scores, strict=True):
             table |= {f"reward/{name}": column for name, column in zip(rewards.names, scores.T, strict=True)}
-        if self.trained_rewards.names:
+        if self.trained_rewards.are_whole_aim:
             table["reward"] = all_scores[0] @ self.trained_rewards.weights
         return ImageSet(table)
 

@@ -1,5 +1,6 @@
 """The watch: a look at each prompt's pictures for collapse, and at the reward on held-out seeds."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from diffusion_rl.rewards.collection import Rewards
 _USUAL_IMAGES = 32
 _FEWEST_SEEDS, _MOST_SEEDS = 4, 16
 _MOST_STEPS = 10
+_FEWEST_PAIRS = 2
 _GRAIN_OF_NOISE = 3.0
 
 
@@ -40,12 +42,14 @@ class Findings(NamedTuple):
 class Gain(NamedTuple):
     mean: float
     stderr: float
+    pairs: int
 
     @classmethod
     def of(cls, now: Tensor, start: Tensor) -> "Gain":
         gains = (now - start).flatten()
         gains = gains[~gains.isnan()]  # of the pictures that a reward skipped
-        return cls(float(gains.mean()), float(gains.std() / len(gains) ** 0.5))
+        stderr = float(gains.std() / len(gains) ** 0.5) if len(gains) > 1 else math.nan
+        return cls(float(gains.mean()), stderr, len(gains))
 
     @property
     def is_clear(self) -> bool:
@@ -81,8 +85,8 @@ class Watch:
 
     def look(self) -> Look:
         table, (trained, watched) = self.probe.draw(self.model, _measure, [self.trained, self.watched])
-        rewards = {"": trained @ self.trained.weights} if self.trained.names else {}
-        if len(self.trained.names) > 1:
+        rewards = {"": trained @ self.trained.weights} if self.trained.are_whole_aim else {}
+        if len(self.trained.names) > 1 or not self.trained.are_whole_aim:
             rewards |= {f"/{name}": column for name, column in zip(self.trained.names, trained.T, strict=True)}
         rewards |= {f"/{name}": column for name, column in zip(self.watched.names, watched.T, strict=True)}
         by_prompt = self.probe.by_input
@@ -93,6 +97,8 @@ class Watch:
         start = self.start
         rows = [self._prompt_row(index, look) for index in range(len(self.prompts))]
         gains = {ending: Gain.of(now, start.rewards[ending]) for ending, now in look.rewards.items()}
+        # A reward that skips most pictures may leave too few pairs. Then a later step ranks higher, as with clicks.
+        gains = {ending: gain for ending, gain in gains.items() if gain.pairs >= _FEWEST_PAIRS}
         scores = {}
         for ending, gain in gains.items():
             scores[f"reward{ending}"] = float(look.rewards[ending].nanmean())
@@ -103,7 +109,7 @@ class Watch:
         scores["collapsed_prompts"] = sum(row["collapse"] is not None for row in rows)
 
         warnings = {f"prompt {row['prompt']}": _describe(row) for row in rows if row["collapse"]}
-        if self.trained.names:
+        if "" in gains:
             warnings |= self._reward_warnings(gains, scores["drift"])
         return Findings(scores, rows, warnings)
 
@@ -116,8 +122,8 @@ class Watch:
                 "so the learning rate is probably too high"
             )
         for name in self.watched.names:
-            own = gains[f"/{name}"]
-            if total.is_clear and own.is_clear and total.mean > 0 > own.mean:
+            own = gains.get(f"/{name}")
+            if own and total.is_clear and own.is_clear and total.mean > 0 > own.mean:
                 warnings[f"reward {name}"] = (
                     f"the trained reward has risen by {total.mean:.3g} while {name} has fallen by {-own.mean:.3g} "
                     f"(standard error {own.stderr:.2g}), so the model may be exploiting its reward"
@@ -134,7 +140,7 @@ class Watch:
             "contrast": float(pictures.contrast(now).mean() / pictures.contrast(before).mean()),
             "grain": float(look.grain[index].mean() / start.grain[index].mean().clamp(min=torch.finfo().eps)),
         }
-        if self.trained.names:
+        if "" in look.rewards:
             rewards = look.rewards[""][index]
             gain = Gain.of(rewards, start.rewards[""][index])
             figures |= {"reward": float(rewards.nanmean()), "gain": gain.mean, "gain_stderr": gain.stderr}

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -93,6 +93,10 @@ class Schedule(ABC):
         """[steps + 1] the levels that a sampler visits, noisiest first, and the one that it ends at."""
 
     @abstractmethod
+    def multistep_timesteps(self, steps: int) -> Tensor:
+        """[steps + 1] the levels of DPM-Solver++: even strides from the noisiest to the clean sample."""
+
+    @abstractmethod
     def transition(self, output: Tensor, x: Tensor, t: Tensor, t_next: Tensor, eta: float) -> Gaussian:
         """The distribution of the sample at `t_next`, given the network's output for `x` at `t`."""
 
@@ -153,6 +157,26 @@ class Schedule(ABC):
         x0 = x0.clamp(-self.clip, self.clip)
         return x0, (x - alpha * x0) / sigma
 
+    def output_change(self, change: Tensor, t: Tensor) -> Tensor:
+        """What to add to the network's output, so that its estimate of x0 gains `change` at the same x_t."""
+        alpha, sigma = self.coefficients(t)
+        return self.target(change, -alpha / sigma * change, t)
+
+    def second_order_estimate(
+        self, x0: Tensor, earlier_x0: Tensor, t_earlier: Tensor, t: Tensor, t_next: Tensor
+    ) -> Tensor:
+        """x0 + (h / (2 h_earlier)) (x0 - earlier x0), where each h is a step's rise in log SNR.
+
+        A deterministic DDIM step with this estimate is one of DPM-Solver++ (2M) (Lu et al. 2022, algorithm 2).
+        """
+        earlier, now, following = (self.snr(times).log().view(-1, 1, 1, 1) for times in (t_earlier, t, t_next))
+        return x0 + (following - now) / (2 * (now - earlier)) * (x0 - earlier_x0)
+
+    def moved(self, x: Tensor, x0: Tensor, t: Tensor, t_next: Tensor) -> Tensor:
+        """alpha' x0 + sigma' noise, where noise = (x - alpha x0) / sigma."""
+        alpha, sigma = self.coefficients(t)
+        return self.add_noise(x0, (x - alpha * x0) / sigma, t_next)
+
 
 @dataclass
 class DiscreteSchedule(Schedule):
@@ -203,6 +227,9 @@ class DiscreteSchedule(Schedule):
             case _:
                 t = torch.linspace(total - 1, 0, steps, dtype=torch.float64).round()
         return torch.cat([t.long(), torch.tensor([-1 if self.ends_clean else 0])])
+
+    def multistep_timesteps(self, steps: int) -> Tensor:
+        return replace(self, spacing="trailing", ends_clean=True).sampling_timesteps(steps)
 
     def step_variances(self, t: Tensor, t_next: Tensor) -> tuple[Tensor, Tensor]:
         """beta = 1 - a / a' and the posterior's beta (1 - a') / (1 - a); a and a' are alpha_bar at t and t_next."""
@@ -291,6 +318,11 @@ class FlowSchedule(Schedule):
     def sampling_timesteps(self, steps: int) -> Tensor:
         levels = self.grid(steps) if self.grid else self._twice_shifted_grid(steps)
         return torch.cat([(levels * self.train_timesteps).float(), torch.zeros(1)])
+
+    def multistep_timesteps(self, steps: int) -> Tensor:
+        """As in diffusers, the first level is just short of pure noise, whose log SNR is infinite."""
+        levels = torch.linspace(1 - 1 / self.train_timesteps, 0, steps + 1, dtype=torch.float64)
+        return (shifted(levels, self.shift) * self.train_timesteps).float()
 
     def _twice_shifted_grid(self, steps: int) -> Tensor:
         """As in diffusers, it ends at the least training level, which is then shifted a second time."""

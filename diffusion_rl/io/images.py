@@ -1,6 +1,5 @@
 """Images as tensors. Between modules they are floats [B, 3, H, W] in [0, 1]."""
 
-import io
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -46,12 +45,6 @@ def to_uint8(images: Tensor) -> Tensor:
 def to_pil(images: Tensor) -> list[Image.Image]:
     channels_last = to_uint8(images).permute(0, 2, 3, 1).contiguous()
     return [Image.fromarray(pixels) for pixels in channels_last.cpu().numpy()]
-
-
-def encode(image: Image.Image, format: str, **options: int) -> bytes:
-    buffer = io.BytesIO()
-    image.save(buffer, format, **options)
-    return buffer.getvalue()
 
 
 def _shown_size(images: Tensor) -> Size:

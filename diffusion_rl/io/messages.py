@@ -68,12 +68,3 @@ class Counter:
         if time.monotonic() - self.last_line_time >= SECONDS_BETWEEN_LINES:
             self.last_line_time = time.monotonic()
             log.info("%s: %d of %d", self.label, self.done, self.total)
-
-
-def show_link(text: str, address: str) -> None:
-    """Print an address. A notebook also gets it as a link."""
-    log.info("%s: %s", text, address)
-    if terminal.is_jupyter:
-        from IPython.display import Markdown, display
-
-        display(Markdown(f"[{text}]({address})"))

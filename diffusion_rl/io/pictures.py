@@ -68,6 +68,20 @@ def images_among(files: dict[str, Path]) -> dict[str, Path]:
     return {name: path for name, path in files.items() if path.suffix[1:].lower() in EXTENSIONS and name not in grids}
 
 
+def example_files(key: str, folder: str) -> list[Path]:
+    """The pictures in the folder that a config's `key` names."""
+    if not Path(folder).is_dir():
+        raise InputError(f"{key}: {folder} is not a folder")
+    images = images_among(list_files(Path(folder)))
+    files = [images[name] for name in without_labels(images)]
+    if not files:
+        raise InputError(f"{key}: {folder} holds no pictures")
+    for file in files:
+        if not file.exists():
+            raise InputError(f"{key}: {file} is a link that leads nowhere")
+    return files
+
+
 def decode_image(content: Path | bytes, name: str) -> Image.Image:
     """Return the picture upright, in 8-bit sRGB, with transparency over white."""
     file = io.BytesIO(content) if isinstance(content, bytes) else content
@@ -82,6 +96,17 @@ def decode_image(content: Path | bytes, name: str) -> Image.Image:
         raise InputError(f"{name}: not an image") from None
     except Exception as error:  # the decoders raise nearly anything on a damaged file
         raise InputError(f"{name}: unreadable image ({error})") from None
+
+
+def encode(image: Image.Image, format: str, **options: int) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def fitted(picture: Image.Image, height: int, width: int) -> Image.Image:
+    """The picture, scaled and cropped about its centre to this size."""
+    return ImageOps.fit(picture, (width, height), Image.Resampling.LANCZOS)
 
 
 def _to_srgb(image: Image.Image) -> Image.Image:

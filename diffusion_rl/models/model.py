@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
@@ -75,12 +74,19 @@ class Denoiser(ABC):
         return [block for block in listed(self.network) if listed(block) == [block]]
 
     @property
-    def feature_blocks(self) -> list[nn.Module]:
-        """The parts whose outputs describe a picture, in the order in which they run: here, a UNet's first half."""
+    def early_blocks(self) -> list[nn.Module]:
+        """The parts whose outputs describe a picture's colours and layout: here, a UNet's first half."""
         return [block for block in (*self.network.down_blocks, self.network.mid_block) if block is not None]
 
+    @property
+    def late_blocks(self) -> list[nn.Module]:
+        """The parts whose outputs describe its subject: here, early in a UNet's second half (Xiang et al. 2023)."""
+        up_blocks = self.network.up_blocks
+        resnets = up_blocks[max(len(up_blocks) // 2 - 1, 0)].resnets
+        return [resnets[0], resnets[-1]]
+
     def feature_map(self, output: Any, x: Tensor, condition: Condition) -> Tensor:
-        """[B, channels, rows, columns], from what a feature block returned when the network was given `x`."""
+        """[B, channels, rows, columns], from what an early or a late block returned when the network was given `x`."""
         return output[0] if isinstance(output, tuple) else output
 
 
@@ -105,10 +111,17 @@ class Transformer(Denoiser):
         return [*self.network.transformer_blocks, *getattr(self.network, "single_transformer_blocks", [])]
 
     @property
-    def feature_blocks(self) -> list[nn.Module]:
+    def early_blocks(self) -> list[nn.Module]:
         """Up to four, from the first to just past the middle."""
         places = torch.linspace(0, len(self.layers) // 2, 4).round().long().unique()
         return [self.layers[place] for place in places]
+
+    @property
+    def late_blocks(self) -> list[nn.Module]:
+        """Up to two, in the first half of what follows the middle."""
+        following = self.layers[len(self.layers) // 2 + 1 :]
+        places = sorted({0, len(following) // 3})
+        return [following[place] for place in places if following]
 
     def feature_map(self, output: Any, x: Tensor, condition: Condition) -> Tensor:
         rows, columns = (side // self.side_multiple for side in x.shape[2:])
@@ -120,10 +133,6 @@ class Transformer(Denoiser):
     def picture_tokens(self, tokens: Tensor, count: int) -> Tensor:
         """Where a block joins both kinds of token, the picture's come last."""
         return tokens[:, -count:]
-
-
-class _HasAllFeatures(Exception):
-    """Ends a pass after the last feature block."""
 
 
 def usual_arguments(scale: float, negative_prompt: str) -> list[str]:
@@ -265,25 +274,6 @@ class DiffusionModel:
         """As `forward`, with no regard for the other processes."""
         with autocast(self.device, self.dtype):
             return at_least_fp32(self.denoiser(x, t, condition))
-
-    def feature_maps(self, x: Tensor, t: Tensor, condition: Condition) -> list[Tensor]:
-        """The outputs of the denoiser's feature blocks, each [B, channels, rows, columns]. The rest is not run."""
-        blocks = self.denoiser.feature_blocks
-        outputs = []
-
-        def keep(_block: nn.Module, _inputs: Any, output: Any) -> None:
-            outputs.append(output)
-            if len(outputs) == len(blocks):
-                raise _HasAllFeatures
-
-        with ExitStack() as stack:
-            for block in blocks:
-                stack.enter_context(block.register_forward_hook(keep))
-            if self.is_compiled:  # compiled blocks do not see new hooks
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            with suppress(_HasAllFeatures):
-                self.own_forward(x, t, condition)
-        return [self.denoiser.feature_map(output, x, condition) for output in outputs]
 
     def made_up_inputs(self) -> PassInputs:
         """One row that the denoiser can take, at the highest noise level, made without any data."""

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Protocol, Self
 
 import torch
 from torch import Generator, Tensor
 
-from diffusion_rl.config.sections import SampleConfig
+from diffusion_rl.config.sections import MULTISTEP, SampleConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import normal, normal_like
@@ -28,14 +29,19 @@ class Predictor(Protocol):
 
 
 class Sampler:
-    """DDIM on a diffusion schedule, and Euler on a flow. Gradients pass through it unless they are switched off."""
+    """Each step is DDIM's on a diffusion schedule, and Euler's on a flow. Only `draw` can be DPM-Solver++.
+
+    Gradients pass through it unless they are switched off.
+    """
 
     def __init__(self, schedule: Schedule, settings: SampleConfig) -> None:
         self.schedule = schedule
         self.steps = settings.steps
         self.eta = settings.eta
         self.batch_size = settings.batch_size
-        self.timesteps = schedule.sampling_timesteps(settings.steps)
+        self.is_multistep = settings.sampler == MULTISTEP
+        timesteps = schedule.multistep_timesteps if self.is_multistep else schedule.sampling_timesteps
+        self.timesteps = timesteps(settings.steps)
 
     def times(self, positions: Positions, device: torch.device) -> Tensor:
         return self.timesteps[list(positions)].to(device)
@@ -87,6 +93,22 @@ class Sampler:
             x = x.index_copy(0, torch.tensor(moving).to(x.device), moved)
         return x
 
+    def draw(self, predict: Predictor, noise: Tensor, generators: Sequence[Generator]) -> Tensor:
+        """The finished samples, for at most `batch_size` rows of `noise`."""
+        if not self.is_multistep:
+            return self.follow(predict, noise, [path(0, self.steps)] * len(noise), generators)
+        schedule, x = self.schedule, noise
+        times = [self.times([position] * len(x), x.device) for position in path(0, self.steps)]
+        earlier_x0 = None
+        for step, (t, t_next) in enumerate(pairwise(times)):
+            x0, _ = schedule.clipped(*self.split(predict, x, [step] * len(x)), x, t)
+            estimate = x0
+            if earlier_x0 is not None and step < self.steps - 1:  # the last step's rise in log SNR is infinite
+                estimate = schedule.second_order_estimate(x0, earlier_x0, times[step - 1], t, t_next)
+            x = schedule.moved(x, estimate, t, t_next)
+            earlier_x0 = x0
+        return x
+
 
 def _next(positions: Positions) -> list[int]:
     return [position + 1 for position in positions]
@@ -117,8 +139,17 @@ class GuidedModel:
             return self.model.forward(x, t, select(self.positive, self.rows))
         both = concatenate([select(self.negative, self.rows), select(self.positive, self.rows)])
         negative, positive = self.model.forward(torch.cat([x, x]), torch.cat([t, t]), both).chunk(2)
+        return self._combined(negative, positive, x.shape[1])
+
+    def given(self, positive: Tensor, x: Tensor, t: Tensor) -> Tensor:
+        """The same prediction, where the conditional pass has been made already."""
+        if self.negative is None:
+            return positive
+        negative = self.model.forward(x, t, select(self.negative, self.rows))
+        return self._combined(negative, positive, x.shape[1])
+
+    def _combined(self, negative: Tensor, positive: Tensor, channels: int) -> Tensor:
         guided = self.model.denoiser.rescaled(negative + self.scale * (positive - negative), positive)
-        channels = x.shape[1]
         return torch.cat([guided[:, :channels], positive[:, channels:]], dim=1)
 
 
@@ -157,6 +188,19 @@ def check_settings(model: DiffusionModel, settings: SampleConfig, steps_section:
         raise InputError("sample.guidance_scale has no effect, because this model is distilled; leave it out")
     if guidance != "classifier-free" and settings.negative_prompt:
         raise InputError(f"sample.negative_prompt has no effect, because this model's guidance is {guidance}")
+    _check_sampler(model, settings)
+
+
+def _check_sampler(model: DiffusionModel, settings: SampleConfig) -> None:
+    if settings.sampler is None:
+        return
+    if model.few_steps:
+        raise InputError("sample.sampler: a few-step model keeps its own sampler; leave this key out")
+    first_order = "ddim" if isinstance(model.schedule, DiscreteSchedule) else "euler"
+    if settings.sampler not in (first_order, MULTISTEP):
+        raise InputError(f'sample.sampler = "{settings.sampler}": this model takes "{first_order}" or "{MULTISTEP}"')
+    if settings.sampler == MULTISTEP and settings.eta and "eta" in settings.model_fields_set:
+        raise InputError(f'an eta of {settings.eta:g} has no effect, because the sampler "{MULTISTEP}" adds no noise')
 
 
 def initial_noise(model: DiffusionModel, inputs: Inputs, generators: Sequence[Generator]) -> Tensor:
@@ -179,6 +223,5 @@ def _draw(model: DiffusionModel, settings: SampleConfig, inputs: Inputs, generat
         small = _draw(model.previous, settings, replace(inputs, size=model.previous.default_size), generators)
         inputs = replace(inputs, images=small)
     sampler = Sampler(model.schedule_for(inputs.size), settings)
-    paths = [path(0, sampler.steps)] * len(inputs)
-    x0 = sampler.follow(guide(model, settings, inputs), initial_noise(model, inputs, generators), paths, generators)
+    x0 = sampler.draw(guide(model, settings, inputs), initial_noise(model, inputs, generators), generators)
     return model.decode(x0)

@@ -15,6 +15,11 @@ class Stopped(BaseException):
         super().__init__(f"stopped by {name}")
 
 
+def was_stopped(error: BaseException | None) -> bool:
+    """Whether a signal is what led to the error."""
+    return error is not None and (isinstance(error, Stopped | KeyboardInterrupt) or was_stopped(error.__cause__))
+
+
 @dataclass
 class _Requests:
     received: str | None = None

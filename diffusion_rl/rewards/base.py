@@ -23,13 +23,15 @@ _DIFFERENTIABLE = "__diffusion_rl_differentiable__"
 
 
 def fields_of(prompt: str) -> dict[str, Any]:
-    """The other keys of a prompt's row. Only the prompts of a JSON file have any."""
+    """The other keys of a prompt's row. Only the prompts of a table have any."""
     return getattr(prompt, "fields", {})
 
 
 class Reward(ABC):
     differentiable = False
     """Whether it has `with_gradient`."""
+    fingerprint = ""
+    """A hash of the user's pictures, if it has any."""
 
     @abstractmethod
     def __call__(self, images: Tensor, prompts: list[str]) -> Tensor | Sequence[float]:

@@ -48,9 +48,15 @@ _SECONDS_TO_FINISH = 1
 
 
 class Rewards:
-    """With `may_skip`, a reward may answer None for a picture, whose score is then NaN."""
+    """With `may_skip`, a reward may answer None for a picture, whose score is then NaN.
 
-    def __init__(self, configs: Sequence[RewardConfig], device: torch.device, may_skip: bool = False) -> None:
+    Unless they are the `whole_aim` of a run, their sum says nothing of how good its steps are.
+    """
+
+    def __init__(
+        self, configs: Sequence[RewardConfig], device: torch.device, may_skip: bool = False, whole_aim: bool = True
+    ) -> None:
+        self.are_whole_aim = whole_aim and bool(configs)
         self.may_skip = may_skip
         self.configs = configs
         self.device = device

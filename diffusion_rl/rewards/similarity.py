@@ -11,11 +11,10 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor
 
 from diffusion_rl.config.rewards import SimilarityConfig
-from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import atomic, cache_folder, hash_texts, sha256
 from diffusion_rl.io.hub import checksum
 from diffusion_rl.io.images import to_uint8
-from diffusion_rl.io.pictures import decode_image, images_among, list_files, without_labels
+from diffusion_rl.io.pictures import decode_image, example_files
 from diffusion_rl.models.editing import source_images, source_picture
 from diffusion_rl.models.vision import load_vision
 from diffusion_rl.rewards.base import VisionReward
@@ -25,8 +24,9 @@ class Similarity(VisionReward):
     """mean cos(image, liked) - mean cos(image, disliked). What is liked may be the image's own source."""
 
     def __init__(self, config: SimilarityConfig) -> None:
-        liked = _picture_files("liked", config.liked) if config.liked else []
-        disliked = _picture_files("disliked", config.disliked) if config.disliked else []
+        liked = example_files("liked", config.liked) if config.liked else []
+        disliked = example_files("disliked", config.disliked) if config.disliked else []
+        self.fingerprint = hash_texts([*map(sha256, liked), "against", *map(sha256, disliked)])
         self.model = load_vision(config.model)
         self.liked = self._mean_features(liked) if liked else None
         self.disliked = self._mean_features(disliked) if disliked else torch.zeros(())
@@ -51,13 +51,3 @@ class Similarity(VisionReward):
         features = F.normalize(self.model.forward(images).features)
         liked = F.normalize(self.model.features(to_uint8(source_images(prompts)))) if self.liked is None else self.liked
         return (features * (liked.to(features) - self.disliked.to(features))).sum(1)
-
-
-def _picture_files(key: str, folder: str) -> list[Path]:
-    if not Path(folder).is_dir():
-        raise InputError(f"{key}: {folder} is not a folder")
-    images = images_among(list_files(Path(folder)))
-    files = [images[name] for name in without_labels(images)]
-    if not files:
-        raise InputError(f"{key}: {folder} holds no pictures")
-    return files

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from diffusion_rl.config.base import is_resumable
+from diffusion_rl.config.base import Place, is_resumable
 from diffusion_rl.config.stage import Config, RunConfig, Stage, as_json
 from diffusion_rl.data.shards.transfer import is_local
 from diffusion_rl.errors import ChangedError
@@ -16,14 +16,9 @@ from diffusion_rl.runs.checkpoints import Checkpoint
 from diffusion_rl.trees import KeyPath, dotted, leaves
 
 _NEW_RUN = "start a new run from its weights: choose another output_dir, and set load.path to {} without load.resume"
-# Fingerprints show whether what these name is still the same.
-_PLACES = re.compile(
-    r"model\.(pretrained|config|vae|revision|variant|loras\.\d+\.path)|data\.(path|source|nouns|activities)"
-    r"|trainer\.prior\.path"
-)
 # Of the keys that may change on a resume, these shape the weights.
 _OF_THE_RESULT = re.compile(
-    r"train\.(lr|lr_schedule|weight_decay|max_grad_norm|ema)\b.*|trainer\.(?!rewards|checkpoint_rewards|prior\.path).*"
+    r"train\.(lr|lr_schedule|weight_decay|max_grad_norm|ema)\b.*|trainer\.(?!rewards|checkpoint_rewards).*"
 )
 
 
@@ -46,17 +41,21 @@ def check_resumable(checkpoint: Checkpoint, current: RunConfig, trainer: BaseMod
     refused = [
         f"  {difference}"
         for difference in _differences(_comparable(saved), _comparable(current))
-        if not (_may_change(declared, difference.path) or (checkpoint.fingerprints and _has_moved(difference)))
+        if not (_may_change(declared, difference.path) or (checkpoint.fingerprints and _has_moved(difference, current)))
     ]
     if refused:
         advice = f"Restore these, or {_NEW_RUN.format(checkpoint.path)}."
         raise ChangedError("\n".join([f"cannot resume {checkpoint.path} with changed settings:", *refused, advice]))
 
 
-def _has_moved(difference: Difference) -> bool:
+def _has_moved(difference: Difference, current: RunConfig) -> bool:
+    """Whether only the place of something has changed, of which a fingerprint shows whether it is the same."""
     if difference.path[:2] == ("data", "urls"):  # only local shards have their content in the fingerprint
         return all(is_local(url) for _, url in leaves([difference.old, difference.new]))
-    return None not in (difference.old, difference.new) and bool(_PLACES.fullmatch(dotted(difference.path)))
+    value = dict(leaves(current.model_dump())).get(difference.path)
+    is_a_version = difference.path in (("model", "revision"), ("model", "variant"))
+    may_move = is_a_version or (isinstance(value, Place) and value.role.may_move)
+    return may_move and None not in (difference.old, difference.new)
 
 
 def check_same_inputs(checkpoint: Checkpoint, fingerprints: dict[str, str]) -> None:
@@ -70,7 +69,7 @@ def check_same_inputs(checkpoint: Checkpoint, fingerprints: dict[str, str]) -> N
 def check_finished_stage(checkpoint: Checkpoint, stage: Stage) -> None:
     """A stage with no updates left cannot act on a change to how it trains."""
     for difference in _differences(_comparable(checkpoint.config()), _comparable(stage)):
-        if _OF_THE_RESULT.fullmatch(dotted(difference.path)):
+        if _OF_THE_RESULT.fullmatch(dotted(difference.path)) and not _has_moved(difference, stage):
             what = f"stage {stage.name}" if stage.name else "the run"
             remedy = "Set it for a later stage alone, as stages.NAME.KEY" if stage.name else "Make the run longer too"
             raise ChangedError(f"{difference}, but {what} has finished training. {remedy}, or start a new run")

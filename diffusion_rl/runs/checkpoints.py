@@ -31,7 +31,7 @@ from diffusion_rl.runs.ledger import Ledger
 log = redaction.logger(__name__)
 
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 INDEX = CHECKPOINT_INDEX
 START = "start.safetensors"
 _FILES = (INDEX, "weights.safetensors", "average.safetensors", "state.safetensors")

@@ -16,8 +16,9 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from diffusion_rl.config.stage import Config
+from diffusion_rl.critic.store import RATINGS, SCORED
 from diffusion_rl.errors import InputError
-from diffusion_rl.io.files import files_under, remove_leftovers
+from diffusion_rl.io.files import atomic, files_under, remove_leftovers
 from diffusion_rl.runs import layout, legacy
 from diffusion_rl.runs.ledger import Ledger
 
@@ -180,7 +181,7 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """Forget what came after `step`, and whatever a crash left half written."""
-        for folder in (self.path, self.checkpoints, self.samples, self.snapshots):
+        for folder in (self.path, self.checkpoints, self.samples, self.snapshots, self.path / SCORED):
             remove_leftovers(folder)
         for at, path in [*self.previews().items(), *_by_step(self.snapshots, "").items()]:
             if at > step:
@@ -199,6 +200,13 @@ class RunFolder:
                 with self.ledger.writing(target, durable=False) as partial:
                     shutil.copyfile(source, partial)
         self.rewind(step)
+
+    def take_scored_pictures(self, earlier: "RunFolder") -> None:
+        """Have the scored pictures and the ratings of the run that this one goes on from."""
+        for name, writing in ((SCORED, self.ledger.writing), (RATINGS, atomic)):
+            if (earlier.path / name).is_dir() and not (self.path / name).exists():
+                with writing(self.path / name) as partial:
+                    shutil.copytree(earlier.path / name, partial)
 
     def forget_looks(self) -> None:
         """Leave only the start's, so that no step so far can be chosen for the export."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from diffusion_rl.config.base import locations
+from diffusion_rl.config.base import Place, locations
 from diffusion_rl.config.stage import Config, RunConfig
 from diffusion_rl.data.shards.dataset import expand
 from diffusion_rl.data.shards.transfer import is_local
@@ -14,12 +14,6 @@ from diffusion_rl.io.pictures import is_hidden
 from diffusion_rl.redaction import redacted_keys
 from diffusion_rl.runs import layout
 from diffusion_rl.runs.folder import RunFolder
-
-# Every picture under these is read.
-_PICTURE_FOLDERS = ("data.path", "trainer.prior.path", "trainer.rewards.liked", "trainer.rewards.disliked")
-_KEPT_APART = ({"data.path", "trainer.prior.path"}, {"trainer.rewards.liked", "trainer.rewards.disliked"})
-# These are made if they are missing.
-_WRITTEN_FOLDERS = ("data.cache_dir", "trainer.prior.path")
 
 
 def run_folders(config: Config) -> list[RunFolder]:
@@ -56,33 +50,40 @@ def is_where_a_run_writes(path: Path, folders: list[RunFolder]) -> bool:
     return any(spelling.is_relative_to(place) for spelling in spellings for place in reserved)
 
 
-def picture_folders(stage: RunConfig) -> list[tuple[str, Path]]:
+def picture_folders(stage: RunConfig) -> list[tuple[str, Place]]:
     """The folders under which every picture is read, with their keys."""
-    return [(key, Path(location)) for key, location in locations(stage) if key in _PICTURE_FOLDERS]
+    return [(key, place) for key, place in locations(stage) if place.role.pictures]
 
 
-def is_read_with(path: Path, pictures: Path) -> bool:
-    path, pictures = path.resolve(), pictures.resolve()
-    return path.is_relative_to(pictures) and not is_hidden(path.relative_to(pictures).as_posix())
+def is_read_with(path: Path, pictures: str) -> bool:
+    path, folder = path.resolve(), Path(pictures).resolve()
+    return path.is_relative_to(folder) and not is_hidden(path.relative_to(folder).as_posix())
 
 
 def _check_picture_folders(config: Config) -> None:
     stages = config.resolved_stages()
     places = [place for stage in stages for place in picture_folders(stage)]
     for key, folder in places:
-        if any(stage.sample.previews for stage in stages) and is_read_with(Path(config.output_dir), folder):
+        draws = any(stage.sample.previews or stage.trainer_settings.type == "critic" for stage in stages)
+        if draws and is_read_with(Path(config.output_dir), folder):
             raise InputError(f"output_dir is inside {key}, so the run's previews would be trained on: {folder}")
         for other_key, other in places:
-            if {key, other_key} in _KEPT_APART and is_read_with(other, folder):
+            are_opposed = folder.role.pictures == other.role.pictures and _last_names(key) != _last_names(other_key)
+            if are_opposed and is_read_with(Path(other), folder):
                 raise InputError(f"{other_key} is inside {key}, so their pictures would be mixed up: {other}")
 
 
-def _check_location(key: str, location: str, folders: list[RunFolder]) -> None:
+def _last_names(key: str) -> list[str]:
+    """`trainer.liked` and a reward's `liked` may be one folder."""
+    return key.replace(".rewards", "").split(".")[-2:]
+
+
+def _check_location(key: str, location: Place, folders: list[RunFolder]) -> None:
     for path in _local_paths(key, location):
         if is_where_a_run_writes(path, folders):
             raise InputError(f"{key} is inside output_dir, where this run writes its own files: {path}")
     path = Path(location)
-    if key in _WRITTEN_FOLDERS and any(part.is_file() for part in (path, *path.parents)):
+    if location.role.is_made and any(part.is_file() for part in (path, *path.parents)):
         raise InputError(f"{key}: {path} must be a folder, and a file is in its way")
 
 

@@ -19,7 +19,7 @@ CARD_FILES = (CARD, CARD_COMPARISON, *CARD_PICTURES)
 """Users edit model cards and write their own, so an export does without these where their names are taken."""
 
 FILES = (LEDGER, "config.json", "versions.json", "notes.json", "metrics.jsonl", "watch.jsonl", REPORT)
-FOLDERS = ("export", "snapshots", "samples", "tensorboard", "checkpoints")
+FOLDERS = ("export", "snapshots", "samples", "tensorboard", "scored", "checkpoints")
 
 _PAGE_MARK = b'<meta name="generator" content="diffusion_rl">'
 _HEAD_BYTES = 512
@@ -34,7 +34,8 @@ _COMPONENT_FILE = (
 _EXPORT = rf"(diffusion_rl|model_index)\.json|{_ADAPTER}|{COMPONENT}(/({_COMPONENT_FILE}))?|raw|kohya"
 IN_FOLDERS = re.compile(
     rf"checkpoints/(start\.safetensors|step-\d{{8,}}(\.superseded)?/({_CHECKPOINT}))"
-    r"|samples/(step-\d{8,}|before-after|scores)\.png"
+    r"|samples/(step-\d{8,}|before-after|scores|steered)\.png"
+    r"|scored/round-\d{4,}/(\d+\.png|round\.json)"
     rf"|(?P<export>export|snapshots/step-\d{{8,}})/({_EXPORT})"
 )
 

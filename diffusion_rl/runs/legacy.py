@@ -8,7 +8,7 @@ from typing import Any
 from diffusion_rl.config.base import EXPORT_MANIFEST
 from diffusion_rl.config.data import FolderConfig, ImagesConfig
 from diffusion_rl.config.stage import RunConfig, Stage, UsualRate
-from diffusion_rl.config.trainers import RewardBackpropConfig
+from diffusion_rl.config.trainers import CriticConfig, RewardBackpropConfig
 from diffusion_rl.runs.layout import (
     CHECKPOINT_INDEX,
     COMPONENT,
@@ -23,9 +23,25 @@ from diffusion_rl.runs.layout import (
 
 def upgrade_index(index: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint's index in the present format."""
-    if index["format_version"] > 1:
-        return index
-    index = deepcopy(index)
+    if index["format_version"] == 1:
+        return _from_format_1(deepcopy(index))
+    if index["format_version"] == 2 and index["config"]["trainer"]["type"] == "critic":
+        return _with_stored_pool(deepcopy(index))
+    return index
+
+
+def _with_stored_pool(index: dict[str, Any]) -> dict[str, Any]:
+    """Such a critic kept features and latents in the place of its pictures. One that had ratings has the pictures."""
+    old = index["state"]["trainer"]
+    stored = old["pool"] | {"rollouts": old["rollouts"], "scores_asked": old["scores_asked"]}
+    stored["recipe"] = {"noise_share": 0.2, "has_late_blocks": False}
+    has_scores = bool(stored["prompts"]) and "absorbed" not in old
+    pool = stored if has_scores else None
+    index["state"]["trainer"] = {"has_had_signal": old["has_had_signal"], "chosen_strength": None, "stored_pool": pool}
+    return index
+
+
+def _from_format_1(index: dict[str, Any]) -> dict[str, Any]:
     state = index["state"]
     for name in ("best_score", "best_by_watch", "drift"):  # which are read from the metrics now
         state["progress"].pop(name, None)
@@ -59,6 +75,9 @@ def with_stored_behaviour(stage: Stage, saved: RunConfig) -> Stage:
             normalize_gradient=saved.trainer.normalize_gradient, random_step=saved.trainer.random_step
         )
         stage = stage.model_copy(update={"trainer": trainer})
+    if isinstance(stage.trainer, CriticConfig) and isinstance(saved.trainer, CriticConfig):
+        critic = stage.trainer.with_defaults(first_scores=saved.trainer.first_scores, strength=saved.trainer.strength)
+        stage = stage.model_copy(update={"trainer": critic})
     if stage.evaluate and saved.evaluate:
         sampler = stage.evaluate.sample
         if sampler.eta is None:
@@ -70,6 +89,16 @@ def with_stored_behaviour(stage: Stage, saved: RunConfig) -> Stage:
         splits = stage.data.splits.with_defaults(by=saved.data.splits.by if saved.data.splits else "content")
         stage = stage.model_copy(update={"data": stage.data.model_copy(update={"splits": splits})})
     return stage
+
+
+def with_stored_end(stage: Stage, saved: RunConfig, checkpoint: Path, index: dict[str, Any]) -> Stage:
+    """A run on ratings with a checkpoint of format 2 ended when they were used up, and stays finished."""
+    is_rated = isinstance(saved.trainer, CriticConfig) and saved.trainer.asks_a_person and index["format_version"] == 2
+    has_ended = json_object(checkpoint.parents[1] / "export" / EXPORT_MANIFEST).get("step") == index["step"]
+    if not (is_rated and has_ended and stage.train.max_steps == saved.train.max_steps):
+        return stage
+    ended = {"max_steps": index["step"], "lr_schedule": saved.train.lr_schedule}
+    return stage.model_copy(update={"train": stage.train.model_copy(update=ended)})
 
 
 def upgrade_row(row: dict[str, Any]) -> dict[str, Any]:

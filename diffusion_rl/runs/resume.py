@@ -21,7 +21,7 @@ from diffusion_rl.runs.checkpoints import INDEX, Checkpoint, Checkpoints
 from diffusion_rl.runs.export.files import has_pipeline, read_manifest
 from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.runs.inputs import is_where_a_run_writes, run_folders
-from diffusion_rl.runs.legacy import with_stored_behaviour
+from diffusion_rl.runs.legacy import with_stored_behaviour, with_stored_end
 from diffusion_rl.runs.results import latest_checkpoint, open_result
 from diffusion_rl.trainers.base import find_trainer
 
@@ -47,20 +47,21 @@ def remaining_work(config: Config, resume: bool, overwrite: bool, processes: Pro
 
     checkpoints = [_verified_once(earlier / stage.name, processes) for stage in stages]
     for stage, checkpoint in zip(stages, checkpoints, strict=True):
-        if checkpoint is None:
+        if checkpoint is None and not stage.page:
             _check_nothing_was_exported(earlier / stage.name)
-    if not any(checkpoints):
+    if not (any(checkpoints) or stages[0].page):
         _check_nothing_was_exported(earlier)
     stages = [_resumed(stage, checkpoint) for stage, checkpoint in zip(stages, checkpoints, strict=True)]
     first = _first_unfinished(stages, checkpoints)
-    if checkpoints[first] is None:
+    if checkpoints[first] is None and not stages[first].page:
         if (earlier / EXPORT_MANIFEST).exists():
             raise InputError(f"load.path: {earlier} is an export, which cannot be resumed; leave out load.resume")
         log.info("%s has no complete checkpoint yet, so it starts afresh", earlier / stages[first].name)
     handed_on = open_result(earlier / stages[first - 1].name).delta if first > 0 else _loaded_delta(config)
-    finished = [
-        (stage, checkpoint) for stage, checkpoint in zip(stages[:first], checkpoints, strict=False) if checkpoint
-    ]
+    earlier_stages = zip(stages[:first], checkpoints, strict=False)
+    finished = [(stage, checkpoint) for stage, checkpoint in earlier_stages if checkpoint and not stage.page]
+    if stages[first].page and (latest := checkpoints[first]):  # each of the page's LoRAs has the same start
+        return RemainingWork(stages[first:], None, lambda _model: latest.start(), finished)
     return RemainingWork(stages[first:], checkpoints[first], handed_on, finished)
 
 
@@ -132,6 +133,9 @@ def _resumed(stage: Stage, checkpoint: Checkpoint | None) -> Stage:
         return fitted_to_model(stage)
     saved = checkpoint.config()
     stage = fitted_to_model(with_stored_behaviour(stage, saved))
+    if stage.page:  # which decides for each LoRA whether it goes on
+        return stage
+    stage = with_stored_end(stage, saved, checkpoint.path, checkpoint.index)
     check_resumable(checkpoint, stage, find_trainer(stage.trainer_settings).settings)
     is_in_place = checkpoint.path.resolve().parents[1] == Path(stage.output_dir).resolve()
     if is_in_place and has_tighter_budget(stage, saved):

@@ -4,7 +4,9 @@ import inspect
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, get_args
 
 from pydantic import BaseModel
@@ -17,9 +19,9 @@ from diffusion_rl.config.messages import nearest
 from diffusion_rl.config.stage import Stage
 from diffusion_rl.config.trainer_kinds import TrainerSettings
 from diffusion_rl.errors import InputError
+from diffusion_rl.io.files import atomic
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.model import DiffusionModel
-from diffusion_rl.models.weights.trainable import WeightCopy
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.rewards.collection import Rewards
 from diffusion_rl.trees import KeyPath, map_leaves
@@ -44,14 +46,16 @@ class Trainer(ABC):
     """The model of the `trainer` section's other keys."""
 
     rewards: Rewards | None = None
-    average: WeightCopy | None = None
-    """The loop's EMA of the trained weights, if there is one."""
+    asks_before_training: ClassVar[bool] = False
+    """Whether it asks for dear scores before its first update, so that step 0 must be saved to resume among them."""
 
     def __init__(self, settings: Any, config: Stage, model: DiffusionModel, processes: Processes) -> None:
         self.settings = settings
         self.config = config
         self.model = model
         self.processes = processes
+        self.writing: Callable[[Path], AbstractContextManager[Path]] = atomic
+        """Gives a hidden path, whose file or folder then takes the named place in the run's folder."""
 
     def check_new_run(self) -> None:
         """Refuse what a new run cannot use. Called first, and not when a run is resumed."""

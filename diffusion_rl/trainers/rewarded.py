@@ -1,6 +1,7 @@
 """What all trainers with rewards share: their prompts, their rewards and the anchor."""
 
 import json
+import math
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from itertools import cycle
@@ -34,6 +35,7 @@ log = redaction.logger(__name__)
 
 
 _PATIENT_ROLLOUTS, _PATIENT_SCORES = 20, 512
+GROUP_SIZE = 4
 
 
 class Prompts:
@@ -59,6 +61,11 @@ class Prompts:
         shuffled = cache(partial(permutation, len(self.training), self.seed, "prompts in turn"))
         places = (divmod(index, len(self.training)) for index in range(rollout * count, (rollout + 1) * count))
         return [self.training[shuffled(lap)[place]] for lap, place in places]
+
+    def in_groups(self, rollout: int, count: int) -> list[str]:
+        """Like `in_turn`, with each prompt a few times in a row, so that its pictures can be compared."""
+        chosen = self.in_turn(rollout, math.ceil(count / GROUP_SIZE))
+        return [prompt for prompt in chosen for _ in range(GROUP_SIZE)][:count]
 
     def with_key(self, key: str) -> str:
         """The prompt that was saved under this `prompt_key`, with its fields and its source."""
@@ -87,7 +94,7 @@ def _load(config: Stage, model: DiffusionModel, rewards: Sequence[RewardConfig])
             raise InputError('data: this model edits, so data.source must be a table of "prompt" and "source" columns')
         log.info('%d prompts, of which the first is "%.100s"', len(prompts), prompts[0])
         return prompts
-    if "required" in uses:
+    if "required" in uses and not config.page:  # on which they are typed
         raise InputError('data: prompts are needed, such as {"type": "prompts", "source": "simple_animals"}')
     return [""]
 
@@ -125,23 +132,26 @@ class Signal:
     def __init__(self, names: list[str]) -> None:
         self.names = names
         self.was_seen = False
-        self.rollouts = self.scores = 0
+        self.rollouts = self.scores = self.skipped = 0
 
-    def note(self, scores: int, differ: bool) -> None:
+    def note(self, scores: int, differ: bool, skipped: int = 0) -> None:
+        self.skipped += skipped
         self.rollouts += 1
         self.scores += scores
         self.was_seen |= differ
-        if not self.was_seen and self.rollouts == 1:
-            log.info("the scores of %s are all alike so far, so there is nothing to learn yet", ", ".join(self.names))
 
     def check(self, is_last_chance: bool = False) -> None:
         has_had_its_chance = self.rollouts >= _PATIENT_ROLLOUTS and self.scores >= _PATIENT_SCORES
-        if not self.was_seen and (has_had_its_chance or is_last_chance):
-            raise RewardError(
-                f"the reward {' + '.join(self.names)} gave the same score to all pictures that were compared, in "
-                f"{self.rollouts} rollouts with {self.scores} pictures, so there is nothing to learn. Check that it "
-                "works, with `diffusion-rl evaluate --fake FOLDER --reward ...`, or ask for something less rare"
-            )
+        if self.was_seen or not (has_had_its_chance or is_last_chance):
+            return
+        fault = "gave the same score to all pictures that were compared"
+        if 2 * self.skipped > self.scores:
+            fault = f"returned None {self.skipped} times, and never told two pictures apart"
+        raise RewardError(
+            f"the reward {' + '.join(self.names)} {fault}, in {self.rollouts} rollouts with {self.scores} pictures, "
+            "so there is nothing to learn. Check that it works, with `diffusion-rl evaluate --fake FOLDER --reward "
+            "...`, or ask for something less rare"
+        )
 
 
 class RewardedTrainer(Trainer):
@@ -170,7 +180,7 @@ class RewardedTrainer(Trainer):
         self.prompts = Prompts(config, model, settings.rewards)
         self.sampler = Sampler(model.schedule, config.training_sample)
         automatic = [reward for reward in settings.rewards if not isinstance(reward, RatingsConfig)]
-        self.rewards = Rewards(automatic, model.device, self.may_skip_scores)
+        self.rewards = Rewards(automatic, model.device, self.may_skip_scores, settings.learns_from_rewards_alone)
         self.rewards.check_prompts([*self.prompts.training, *self.prompts.evaluation])
         self.showcase = Showcase()
         self.signal = Signal([reward.label for reward in settings.rewards])
@@ -184,7 +194,9 @@ class RewardedTrainer(Trainer):
 
     def fingerprints(self) -> dict[str, str]:
         fields = [json.dumps(fields_of(prompt), sort_keys=True) for prompt in self.prompts.training]
+        rewards = zip(self.rewards.names, self.rewards.rewards, strict=True)
         return {
+            **{f"the pictures of the reward {name}": own.fingerprint for name, own in rewards if own.fingerprint},
             "the prompts": hash_texts(map(prompt_key, self.prompts.training)),
             "the prompts' fields": hash_texts(fields),
         }

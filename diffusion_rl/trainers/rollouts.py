@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from diffusion_rl import redaction
 from diffusion_rl.config.trainer_kinds import PolicySettings
 from diffusion_rl.functional import policy
 from diffusion_rl.functional.batching import chunks
@@ -16,6 +17,8 @@ from diffusion_rl.functional.randomness import permutation
 from diffusion_rl.io.messages import Counter
 from diffusion_rl.models.editing import prompt_key
 from diffusion_rl.trainers.rewarded import RewardedTrainer
+
+log = redaction.logger(__name__)
 
 
 class Advantages:
@@ -130,6 +133,8 @@ class Rollouts:
                 scores = self._roll_out(epoch, prompts, draw)
                 self._advantages = self.advantages(scores, prompts)
                 self.trainer.signal.note(len(scores), differ=bool(self._advantages.any()))
+                if epoch == 0 and not self._advantages.any():
+                    log.info("the scores are all alike so far, so there is nothing to learn yet")
                 metrics, histograms = self._summary(epoch, scores)
             self._updates_left = self.updates_per_epoch - index - 1
             inner_epoch, batch = divmod(index, self.batches_per_pass)

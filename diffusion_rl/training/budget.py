@@ -107,7 +107,7 @@ class DriftBudget:
 
         prompts = trainer.prompts.some(trainer.prompts.training, _IMAGES // 2, "budget")
         steps = min(config.training_sample.steps, _MOST_STEPS)
-        sampler = config.sample.model_copy(update={"steps": steps, "eta": 0.0})
+        sampler = config.sample.model_copy(update={"steps": steps, "eta": 0.0, "sampler": None})
         key = (config.seed, "budget")
         self.probe = Probe.of(Inputs(prompts), _IMAGES // len(prompts), sampler, key, trainer.processes)
         self.start = self.latest = self.probe.thumbnails(self.model)

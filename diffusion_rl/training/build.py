@@ -50,6 +50,13 @@ class PreparedTrainer:
     start: Weights
     """The weight delta before the first update."""
 
+    def again(self, config: Stage) -> "PreparedTrainer":
+        """A new trainer of the same model, which must have its starting weights again."""
+        kind, settings = find_trainer(config.trainer_settings)
+        trainer = kind(settings, config, self.model, self.trainer.processes)
+        trainer.prepare()
+        return PreparedTrainer(trainer, self.model, self.parameters, dict(self.start))
+
 
 def check_commands(config: RunConfig, allow_pipe: bool) -> None:
     if isinstance(config.data, WebDatasetConfig):

@@ -1,7 +1,7 @@
 """What a run writes as it trains: its metrics, its checkpoints and its report."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +9,7 @@ from pathlib import Path
 from diffusion_rl.config.stage import Stage, as_json
 from diffusion_rl.evaluation.best import Row, looks_by_step
 from diffusion_rl.parallel.processes import Processes
-from diffusion_rl.parallel.signals import Stopped
+from diffusion_rl.parallel.signals import was_stopped
 from diffusion_rl.runs.checkpoints import START, Checkpoints
 from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.runs.report.pages import write_report
@@ -55,6 +55,7 @@ class Recorder:
         self.processes = processes
         self.looks: list[Row] = []
         """The rows of metrics that steps are judged by."""
+        self.on_update: Callable[[int], None] = lambda _step: None
         self.saving = Chore(_LEAST_SECONDS_BETWEEN_SAVES)
         self._reporting = Chore()
         self._saved: Progress | None = None
@@ -80,7 +81,7 @@ class Recorder:
         except BaseException as error:
             self.tracker.close(failed=True)
             with suppress(OSError):  # the disk may be what failed
-                self._set_status("stopped" if _was_stopped(error) else "failed")
+                self._set_status("stopped" if was_stopped(error) else "failed")
                 self.write_report(is_final=True)
             raise
         self.tracker.close()
@@ -99,6 +100,8 @@ class Recorder:
         if self.processes.is_main:
             self.folder.append_metrics(progress.step, row)
             self.tracker.log(progress.step, row, histograms or {})
+        if "loss" in row:
+            self.on_update(progress.step)
 
     def write_report(self, is_final: bool = False) -> None:
         if self.processes.is_main and (is_final or self._reporting.is_due):
@@ -150,7 +153,3 @@ class Recorder:
         if self.processes.is_main:
             self.checkpoints.set_aside_after(self._proven_step)
         return self.checkpoints.path(self._proven_step)
-
-
-def _was_stopped(error: BaseException) -> bool:
-    return any(isinstance(cause, Stopped | KeyboardInterrupt) for cause in (error, error.__cause__))

@@ -13,14 +13,13 @@ from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.delta import DeltaSource, Weights, is_token
 from diffusion_rl.parallel.launch import with_sharding
 from diffusion_rl.parallel.strategy import Parallel
-from diffusion_rl.rewards.ratings.store import copy_ratings
 from diffusion_rl.runs.changes import check_finished_stage, check_same_inputs
 from diffusion_rl.runs.checkpoints import Checkpoint
 from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.runs.resume import has_tighter_budget
 from diffusion_rl.trainers.rewarded import RewardedTrainer
 from diffusion_rl.training.budget import DriftBudget
-from diffusion_rl.training.build import configured_delta, prepare_trainer
+from diffusion_rl.training.build import PreparedTrainer, configured_delta, prepare_trainer
 from diffusion_rl.training.exports import Exports
 from diffusion_rl.training.looks import Looks
 from diffusion_rl.training.loop import Loop
@@ -37,24 +36,32 @@ class StageRun:
     """One stage, ready to run. Building it checks everything and writes nothing.
 
     It goes on from `checkpoint` if there is one. Otherwise it starts from `handed_on`, which is the previous
-    stage's result or what `load` gives.
+    stage's result or what `load` gives. With `loaded`, it trains that model and loads none.
     """
 
     def __init__(
-        self, config: Stage, handed_on: DeltaSource | None, checkpoint: Checkpoint | None, parallel: Parallel
+        self,
+        config: Stage,
+        handed_on: DeltaSource | None,
+        checkpoint: Checkpoint | None,
+        parallel: Parallel,
+        loaded: PreparedTrainer | None = None,
     ) -> None:
-        parallel = with_sharding(parallel, config.train.sharding)
+        self.parallel = parallel = with_sharding(parallel, config.train.sharding)
         self.config = config
         self.checkpoint = checkpoint
         self.processes = parallel.processes
         self.folder = RunFolder(config.output_dir)
 
         source = partial(_starting_delta, config, handed_on, checkpoint)
-        self.prepared = prepare_trainer(config, source, parallel, is_new_run=checkpoint is None)
+        if loaded:
+            self.prepared = loaded.again(config)
+        else:
+            self.prepared = prepare_trainer(config, source, parallel, is_new_run=checkpoint is None)
         trainer, model, parameters = self.prepared.trainer, self.prepared.model, self.prepared.parameters
         optimizer = Optimizer(parameters, config.train, parallel, fp16=model.dtype == torch.float16)
         ema = Ema(parameters, config.train.ema) if config.train.ema else None
-        trainer.average = ema
+        trainer.writing = self.folder.ledger.writing
         self.state = TrainingState(trainer, optimizer, ema)
         self.timetable = Timetable(config, trainer)
         fingerprints = model.fingerprints | trainer.fingerprints()
@@ -99,8 +106,8 @@ class StageRun:
             str(self.prepared.model.dtype).removeprefix("torch."),
         )
         trainer = self.state.trainer
-        if self.checkpoint and self.processes.is_main:
-            copy_ratings(self.checkpoint.path.parents[1], self.folder.path)
+        if self.processes.is_main and self.checkpoint:
+            self.folder.take_scored_pictures(RunFolder(self.checkpoint.path.parents[1]))
         trainer.begin()
         self.looks.set_references()
         if isinstance(trainer, RewardedTrainer) and self.config.drift_budget:

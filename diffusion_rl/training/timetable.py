@@ -29,6 +29,7 @@ class Timetable:
 
         self.total = math.ceil((updates(train.max_steps, train.epochs) or 0) - _ROUNDING)
         self.last_step = self.total
+        self.saves_its_start = trainer.asks_before_training
 
         save_every = updates(train.save_every_steps, train.save_every_epochs)
         if train.save_every_samples:
@@ -74,6 +75,8 @@ class Timetable:
         events = {event for event in self.intervals if self.is_due(event, step)}
         if step == 0 or step >= self.last_step:
             events.update(LOOKS)
+        if step == 0 and self.saves_its_start:
+            events.add("save")
         if "evaluate" in events:  # so that a step that the evaluation favours is checked for collapse
             events.add("watch")
         return events

@@ -1,6 +1,7 @@
 """Starting, going on, going back and looking, from the command line and from Python."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -203,3 +204,27 @@ def test_it_all_works_in_a_notebook(make):
     assert "image/png" in notebook.cells[4].outputs[-1].data
     assert "Against the starting model, the reward is" in notebook.cells[5].outputs[-1].text
     assert Path("weak/README.md").exists()
+
+
+@pytest.mark.long
+def test_in_a_notebook_the_steering_page_appears_in_the_cell(built):
+    person = """
+import logging, re, threading, time, requests
+def end(address):
+    session = requests.Session()
+    session.trust_env = False
+    while not session.post(address + "actions/finish", json={}).ok:
+        time.sleep(0.1)
+    global policy
+    policy = session.get(address).headers["content-security-policy"]
+def on_record(record):
+    for address in re.findall("http://127.*", record.getMessage()):
+        threading.Thread(target=end, args=(address,)).start()
+    return True
+logging.getLogger("diffusion_rl.page.server").addFilter(on_record)
+"""
+    cells = [person, f"import diffusion_rl\ndiffusion_rl.steer({built('pixel')!r}, output='run')", "print(policy)"]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
+    NotebookClient(notebook, timeout=200).execute()
+    assert re.search(r"(?s)<iframe.*src=.*http://127\.0\.0\.1.*No LoRA was made", str(notebook.cells[1].outputs))
+    assert "frame-ancestors *" in notebook.cells[2].outputs[0].text

@@ -34,7 +34,7 @@ def test_an_installed_package_runs_ddpo_and_steers_outside_the_checkout(built, s
     assert column("runs/ddpo_compressibility", "reward/mean")
 
     monkeypatch.setenv("PYTHONPATH", "site")
-    few = ["--set=trainer.first_scores=4", "--set=trainer.samples_per_epoch=4"]
+    few = ["--set=trainer.first_scores=4", "--set=trainer.samples_per_epoch=4", "--set=train.max_steps=2"]
     assert (
         finish_after_one_round("steer", built("pixel"), "--output=mine", *few, program=["site/bin/diffusion-rl"]) == 0
     )

@@ -46,7 +46,7 @@ def test_two_processes_equal_one(make, built):
         "nft": ["reward/mean"],
         "branch": ["reward/mean", "anchor"],
         "budget": ["drift", "anchor_weight", "watch/reward", "watch/variety"],
-        "critic": ["critic/r2", "critic/error"],
+        "critic": ["critic/r2", "critic/agreement"],
         "dpo": ["validation/loss"],
         "draft": ["reward/mean", "anchor"],
         "refl": ["reward/mean", "anchor"],

@@ -33,18 +33,17 @@ def commands(page, start):
 def test_the_ways_to_steer(built, page):
     write_pictures("good", 2)
     write_pictures("bad", 2, first=2)
+    Path("good/stars.csv").write_text("file_name,score\n000.png,5\n001.png,1")
     ways = commands(page, "diffusion-rl steer")
     for _, *words in ways:
         words = [built("pixel") if word == MODEL else word for word in words] + changes(FEW_SCORES)
         short = changes({"train.max_steps": 2})
         if "--towards" in words:
             assert main([*words, *short, *changes({"trainer.rewards.0.model": built("transformers_clip")})]) == 0
-        elif "--liked" in words:
-            assert main([*words, *short, *changes({"trainer.rewards.0.model": built("classifier")})]) == 0
-        elif "--ratings" in words:
+        elif {"--liked", "--ratings", "--scores"} & set(words):
             assert main([*words, *short]) == 0
         else:
-            assert finish_after_one_round(*words) == 0
+            assert finish_after_one_round(*words, *short) == 0
     assert len(list(Path("runs").glob("*/export/model_index.json"))) == len(ways) > 1
 
 

@@ -149,8 +149,13 @@ def test_the_critics_features_are_of_the_result_and_not_of_its_source(make, fami
     changed = x.clone()
     changed[..., -1, -1] += 5
     condition = model.condition(Inputs([with_source("brighter", SourcePicture.of(picture(0)))]))
-    before, after = (model.feature_maps(own, torch.tensor([500.0]), condition)[0] for own in (x, changed))
-    change = (after - before).norm(dim=1).flatten()
+    maps = []
+    model.denoiser.early_blocks[0].register_forward_hook(
+        lambda _block, _inputs, output: maps.append(model.denoiser.feature_map(output, x, condition))
+    )
+    for own in (x, changed):
+        model.own_forward(own, torch.tensor([500.0]), condition)
+    change = (maps[1] - maps[0]).norm(dim=1).flatten()
     assert change.argmax() == len(change) - 1
 
 
@@ -254,7 +259,7 @@ def test_the_same_words_for_two_pictures_are_two_prompts_and_rewards_get_plain_t
     plugins.seen.clear()
     trainer = build(editing("critic", trainer={"rewards": [{"type": "tests.plugins:redder"}]})).trainer
     first_batch(trainer)
-    assert len(trainer.pool.group_of) == 2
+    assert len(trainer.taste.critic.prompts) == 2
     sources, prompts = plugins.seen[-1]
     assert {"brighter": 1}[prompts[0]] == 1
     assert any(torch.equal(sources[0], pil_to_tensor(picture(index)) / 255) for index in range(4))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from diffusers import DPMSolverMultistepScheduler
 from PIL import Image
 from torchvision.transforms.v2.functional import pil_to_tensor
 
@@ -12,9 +13,20 @@ from diffusion_rl.cli import main
 from diffusion_rl.config.stage import as_json
 from diffusion_rl.functional.randomness import generators_for, normal
 from diffusion_rl.io.images import Size
-from diffusion_rl.models.sampler import generate
+from diffusion_rl.models.loading import load_model
+from diffusion_rl.models.sampler import Sampler, generate, guide
 from tests import plugins
-from tests.support.helpers import assert_same_image, build, column, parse, stock_image, stock_pipeline, train
+from tests.support.helpers import (
+    assert_same_image,
+    build,
+    card_pipeline,
+    column,
+    our_image,
+    parse,
+    stock_image,
+    stock_pipeline,
+    train,
+)
 
 
 def test_evaluation_and_sample_show_what_a_stock_pipeline_draws(make, built):
@@ -85,3 +97,35 @@ def test_the_size_travels_with_the_batch(make, built, family):
     assert_same_image(ours, stock_image(stock_pipeline(built(family)), height=8, width=24, latents=latents))
     assert ours.shape == torch.Size([1, 3, 8, 24])
     assert model.latent_shape == (4, 8, 8)
+
+
+@pytest.mark.parametrize("prediction", ["epsilon", "v_prediction"])
+@pytest.mark.parametrize("steps", [1, 2, 7, 20])
+def test_dpm_solver_draws_what_the_stock_scheduler_draws(make, built, prediction, steps):
+    raw = make("sft", sample={"sampler": "dpm++2m", "steps": steps}, scheduler={"prediction_type": prediction})
+    pipeline = stock_pipeline(built("sd"))
+    pipeline.scheduler = DPMSolverMultistepScheduler.from_config(
+        pipeline.scheduler.config, timestep_spacing="trailing", prediction_type=prediction
+    )
+    assert_same_image(our_image(load_model(parse(raw)), parse(raw).sample), stock_image(pipeline, steps=steps))
+
+
+def test_on_a_flow_dpm_solver_draws_what_the_stock_scheduler_draws(make):
+    config = parse(make("sft", "sd3", sample={"sampler": "dpm++2m", "steps": 6}))
+    model = load_model(config)
+    predict = guide(model, config.sample, Inputs(["a cat"]))
+    stock = DPMSolverMultistepScheduler(
+        prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=model.schedule.shift
+    )
+    stock.set_timesteps(6)
+    x = noise = normal(generators_for([0], "test"), model.latent_shape)
+    for t, sigma in zip(stock.timesteps, stock.sigmas, strict=False):
+        x = stock.step(predict(x, 1000 * sigma[None]), t, x).prev_sample
+    torch.testing.assert_close(Sampler(model.schedule, config.sample).draw(predict, noise, []), x, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["sd", "pixel"])
+def test_the_cards_code_uses_dpm_solver_too(make, built, family):
+    run = train(make("sft", family, sample={"sampler": "dpm++2m"}, train={"max_steps": 1}))
+    scheduler = card_pipeline(run / "export", built(family)).scheduler
+    assert (type(scheduler), scheduler.config.timestep_spacing) == (DPMSolverMultistepScheduler, "trailing")

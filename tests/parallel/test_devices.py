@@ -124,7 +124,7 @@ def test_what_trains_stays_fp32(make, kind, precision):
     train(raw, train={"max_steps": 1})
     files = (train(raw, resume=True) / "checkpoints/step-00000002").glob("*.safetensors")
     others = [x for file in files for x in load_file(file).values() if x.is_floating_point() and x.itemsize != 4]
-    assert [(x.dtype, len(x)) for x in others] == ([(torch.float64, 8)] if kind == "critic" else [])  # its scores
+    assert [(x.dtype, len(x)) for x in others] == []
     assert build(raw).trainer.model.denoiser.network.conv_in.weight.element_size() == 2
     assert None not in column("run", "loss")
 

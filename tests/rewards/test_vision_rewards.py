@@ -7,9 +7,13 @@ import transformers
 from torch.testing import assert_close
 
 from diffusion_rl import InputError
+from diffusion_rl.config.rewards import SimilarityConfig
+from diffusion_rl.io.images import Size, to_pil
 from diffusion_rl.parallel.processes import Processes
+from diffusion_rl.rewards.collection import Rewards
+from diffusion_rl.rewards.similarity import Similarity
 from tests.support import tiny
-from tests.support.helpers import column, train
+from tests.support.helpers import column, picture, train, write_pictures
 from tests.support.scoring import IMAGES, PICTURES, PROMPTS, load, score
 
 
@@ -87,3 +91,20 @@ def test_only_a_differentiable_reward_gets_images_on_the_device(name, device):
     rewards = load(f"tests.plugins:{name}", "meta")
     rewards.score(IMAGES, PROMPTS)
     assert rewards.rewards[0].scorer.saw.type == device
+
+
+def test_similarity_is_the_mean_cosine_with_the_liked_less_that_with_the_disliked(built, monkeypatch):
+    folders = {"liked": str(write_pictures("liked", 3)), "disliked": str(write_pictures("disliked", 2, first=3))}
+    config = SimilarityConfig(type="similarity", model=built("transformers_clip"), **folders)
+    network = transformers.CLIPModel.from_pretrained(config.model)
+    processor = transformers.AutoImageProcessor.from_pretrained(config.model)
+
+    def embedded(pictures):
+        with torch.no_grad():
+            return F.normalize(network.get_image_features(**processor(pictures, return_tensors="pt")).pooler_output)
+
+    cosines = embedded(to_pil(IMAGES)) @ embedded([picture(seed) for seed in range(5)]).T
+    expected = cosines[:, :3].mean(1) - cosines[:, 3:].mean(1)
+    torch.testing.assert_close(Similarity(config)(IMAGES, []), expected, atol=2e-3, rtol=0)
+    monkeypatch.setattr("diffusion_rl.rewards.similarity.decode_image", None)  # the features are cached now
+    Rewards([config], torch.device("cpu")).require_gradients(Size(16, 16), "")

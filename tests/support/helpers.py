@@ -288,3 +288,16 @@ def card_pipeline(export, base=""):
 
 def exported_step(run):
     return json.loads(Path(run, "export/diffusion_rl.json").read_text())["step"]
+
+
+def steerable(make, prediction="flow", **sections):
+    """A critic's config for 4 px pictures, whose brightness even a random network can be steered in."""
+    gentle = {} if prediction == "flow" else {"num_train_timesteps": 30, "beta_end": 0.1, "clip_sample": False}
+    raw = make("critic", "pixel", scheduler={"prediction_type": prediction, **gentle}, unet={"lora": None})
+    own = {
+        "trainer": {"first_scores": 32, "samples_per_epoch": 16},
+        "train": {"max_steps": 8, "lr": 1e-3, "batch_size": 8},
+        "sample": {"size": 4, "batch_size": 32},
+        "watch": {"seeds": 32},
+    }
+    return merge(merge(raw, own), sections)

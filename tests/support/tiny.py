@@ -323,6 +323,8 @@ TRAINERS = {
     "critic": {
         "rewards": [{"type": "tests.plugins:brightness"}],
         "first_scores": 8,
+        "rounds": 1,
+        "strength": 3,
         "samples_per_epoch": 8,
         "updates_per_epoch": 2,
     },

@@ -1,71 +1,97 @@
-"""The critic: its maths against closed forms and brute force, and that it learns from few scores."""
+"""That the critic learns from few scores, goes as far as it is told, and asks for nothing twice."""
+
+from pathlib import Path
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import diffusion_rl
-from diffusion_rl import InputError, RunError
-from diffusion_rl.functional.critic import agreement, centred_by_group, fit_critic, input_shift, ridge_regression
-from diffusion_rl.runs.results import latest_checkpoint
-from diffusion_rl.trainers import critic
+from diffusion_rl import InputError, RunError, limits
+from diffusion_rl.critic.store import rounds_of
+from diffusion_rl.functional.randomness import generators_for
+from diffusion_rl.models.inputs import Inputs
+from diffusion_rl.models.sampler import initial_noise
 from tests import plugins
 from tests.support import tiny
-from tests.support.helpers import assert_same, build, column, distance, first_batch, parse, train, weights
+from tests.support.helpers import (
+    assert_same,
+    assert_same_run,
+    build,
+    column,
+    distance,
+    exported_step,
+    first_batch,
+    parse,
+    steerable,
+    train,
+    weights,
+)
 
 
-def normal(seed, *shape):
-    return torch.randn(*shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
-
-
-def test_the_target_is_the_denoiser_of_a_gaussian_that_a_linear_reward_has_tilted():
-    root, mean, gradient, x = normal(0, 4, 4), normal(1, 4), normal(2, 4), normal(3, 4)
-    covariance, alpha, sigma = root @ root.T, torch.tensor(0.5), torch.tensor(0.75)
-
-    def denoised(x, mean):
-        noisy = alpha**2 * covariance + sigma**2 * torch.eye(4)
-        return mean + alpha * covariance @ torch.linalg.solve(noisy, x - alpha * mean)
-
-    delta = input_shift(gradient.view(1, 1, 2, 2), alpha, sigma, longest=99).flatten()
-    assert_close(denoised(x + sigma * delta, mean), denoised(x, mean + covariance @ gradient))
-    shortened = input_shift(gradient.view(1, 1, 2, 2), alpha, sigma, longest=0.1).flatten()
-    assert_close(shortened, 0.1 * delta / delta.square().mean().sqrt())
-
-
-def test_the_leave_one_out_error_is_that_of_fitting_again_without_each_score():
-    groups = torch.tensor([0, 0, 0, 1, 1, 1, 1, 2, 2, 3])
-    raw, scores = normal(0, 10, 6), normal(1, 10) + 5 * groups
-    features = centred_by_group(raw, groups)
-    errors = ridge_regression(features @ features.T, scores, groups, torch.tensor([0.7]).double()).errors[0]
-    design = torch.cat([raw, torch.eye(4)[groups]], dim=1)
-    penalty = torch.diag(torch.tensor([0.7] * 6 + [0.0] * 4))
-    for left_out in range(9):
-        rest = torch.arange(10) != left_out
-        fitted = torch.linalg.solve(design[rest].T @ design[rest] + penalty, design[rest].T @ scores[rest])
-        assert float(errors[left_out]) == pytest.approx(float(scores[left_out] - design[left_out] @ fitted), rel=1e-5)
-    assert errors[9].isnan()
-
-
-def test_each_prompt_gets_its_own_direction_and_a_prompts_level_explains_nothing():
-    groups, features = torch.arange(200) % 2, normal(0, 200, 5)
-    opposed = fit_critic([features], features[:, 0] * (1 - 2 * groups), groups)
-    assert opposed.r_squared > 0.95
-    assert [float(opposed.weights(group)[0]) for group in (0, 1)] == pytest.approx([1, -1], abs=0.05)
-    assert agreement(opposed.predictions, features[:, 0] * (1 - 2 * groups), groups) > 0.95
-    small_groups = torch.arange(200) // 4
-    noise = fit_critic([normal(1, 200, 300) + small_groups[:, None]], normal(2, 200) + 9 * small_groups, small_groups)
-    assert noise.r_squared < 0.1
+def gain(run):
+    return column(run, "watch/reward_gain")[-1]
 
 
 @pytest.mark.parametrize("prediction", ["epsilon", "v_prediction", "flow"])
-def test_the_reward_rises(make, prediction):
-    gentle = {} if prediction == "flow" else {"num_train_timesteps": 30, "beta_end": 0.1, "clip_sample": False}
-    raw = make("critic", "pixel", scheduler={"prediction_type": prediction, **gentle}, unet={"lora": None})
-    sections = {"trainer": {"first_scores": 32}, "train": {"max_steps": 8, "lr": 1e-3, "batch_size": 8}}
-    run = train(raw, sample={"size": 4, "batch_size": 32}, watch={"seeds": 32}, **sections)
-    assert column(run, "watch/reward_gain")[-1] > 3 * column(run, "watch/reward_gain_stderr")[-1] > 0
-    assert column(run, "critic/scores") == [32, 40, 48, 56]
+def test_the_guide_and_then_the_weights_raise_the_reward(make, prediction):
+    run = train(steerable(make, prediction))
+    assert gain(run) > 3 * column(run, "watch/reward_gain_stderr")[-1] > 0
+    *plain, guided = (torch.tensor([own.score for own in saved.ratings]) for saved in rounds_of(run))
+    assert guided.mean() > torch.cat(plain).mean() + torch.cat(plain).std() / 2
+    assert set(column(run, "critic/scores")) == {48}
     assert min(column(run, "critic/r2")) > 0.5
+    assert (run / "samples/steered.png").exists()
+
+
+def test_a_higher_strength_moves_further_and_a_second_try_asks_for_nothing(make):
+    raw = steerable(make, trainer={"rewards": [{"type": "tests.plugins:recorded"}]})
+    gains = [gain(train(raw, trainer={"strength": 0.3}))]
+    for strength in (1, 3, 9):
+        second = {"strength": strength, "scores": "run"}
+        run = train(raw, output_dir=f"at-{strength}", trainer=second)
+        assert [saved.identity for saved in rounds_of(run)] == [saved.identity for saved in rounds_of(Path("run"))]
+        gains.append(column(run, "watch/reward_gain/recorded")[-1])
+    assert gains == sorted(gains)
+    assert gains[-1] > 3 * gains[0] > 0
+    plugins.seen.clear()
+    train(raw, output_dir="unwatched", trainer={"scores": "run"}, watch=False)
+    assert sum(len(images) for images, _ in plugins.seen) == 1  # the test picture
+
+
+def test_it_chooses_a_strength_says_so_and_keeps_it_on_a_resume(make, caplog):
+    raw = steerable(make, trainer={"strength": None}, train={"lr_schedule": "constant"})
+    whole = train(raw, output_dir="whole")
+    (strength,) = set(column(whole, "critic/strength"))
+    assert f"chose a strength of {strength:g}, because" in caplog.text
+    train(raw, train={"max_steps": 2})
+    caplog.clear()
+    assert_same_run(train(raw, resume=True), whole)
+    assert "chose a strength" not in caplog.text
+
+
+def test_a_run_that_fails_among_its_rounds_resumes_exactly_and_asks_for_no_round_again(make, monkeypatch):
+    raw = make("critic", trainer={"rewards": [{"type": "tests.plugins:Flaky"}], "rounds": 2}, watch=False)
+    whole = train(raw, output_dir="whole")
+    monkeypatch.setenv("FAIL_AT", "4")
+    with pytest.raises(RunError, match="down"):
+        train(raw)
+    assert len(rounds_of(Path("run"))) == 2
+    monkeypatch.setenv("FAIL_AT", "3")  # which leaves the test picture and one round
+    assert_same_run(train(raw, resume=True), whole)
+
+
+def test_one_wild_score_does_not_end_the_learning(make):
+    calls = iter(range(999))
+
+    def failing_once(images, prompts):
+        scores = plugins.brightness(images, prompts)
+        scores[0] -= 9999 * (next(calls) == 3)
+        return scores
+
+    run = diffusion_rl.train(steerable(make, trainer={"rewards": [failing_once]})).parent
+    assert min(own.score for saved in rounds_of(run) for own in saved.ratings) < -9000
+    assert gain(run) > 0.6 * gain(train(steerable(make), output_dir="clean")) > 0
 
 
 @pytest.mark.parametrize(
@@ -73,21 +99,59 @@ def test_the_reward_rises(make, prediction):
 )
 def test_features_are_the_pictures_own_and_checkpointing_changes_no_target(make, family):
     plain, checkpointed = (
-        build(make("critic", family, unet={"gradient_checkpointing": flag})).trainer for flag in (False, True)
+        build(make("critic", family, output_dir=str(flag), unet={"gradient_checkpointing": flag})).trainer
+        for flag in (False, True)
     )
     assert_close(first_batch(plain).x0, first_batch(checkpointed).x0)
-    assert not any(block.requires_grad for block in plain.pool.features)
     assert all(parameter.grad is None for parameter in plain.start.parameters.values())
 
-    model = plain.model
-    x, _, condition = model.made_up_inputs()
+    features = plain.steering.features
+    x, _, condition = plain.model.made_up_inputs()
     changed = x.clone()
     changed[..., 0, -1] += 10
-    t = plain.feature_timestep[None]
-    with torch.no_grad():
-        change = (model.feature_maps(changed, t, condition)[0] - model.feature_maps(x, t, condition)[0]).norm(dim=1)[0]
-    row, place = divmod(int(change.argmax()), change.shape[1])
-    assert (row, place) == (0, change.shape[1] - 1)
+    before, after = (features.of_pass(own, features.timestep[None], condition, 2)[1][1] for own in (x, changed))
+    assert int((after - before).norm(dim=1).argmax()) == 1  # the top right cell
+
+
+def test_targets_come_from_the_starting_weights_whatever_has_been_trained(make):
+    raw = make("critic")
+    fresh = first_batch(build(raw).trainer)
+    prepared = build(raw | {"output_dir": "moved"})
+    for parameter in prepared.parameters.values():
+        parameter.data = parameter.data + 0.1
+    assert_close(first_batch(prepared.trainer).x0, fresh.x0)
+
+
+def test_in_fp16_a_tiny_gradient_does_not_underflow(make):
+    trainer = build(make("critic", "pixel")).trainer
+    batch = first_batch(trainer)
+    critic = trainer.taste.critic
+    faint = type(critic)(critic.features, critic.fit, critic.prompts, unit=critic.unit * 1e7)
+
+    def change():
+        return trainer.steering.guide(batch.inputs.prompts, faint, 1e7).pushed(batch.x, batch.t).change
+
+    exact = change()
+    trainer.model.dtype = torch.float16
+    assert (change() - exact).norm() < 0.05 * exact.norm()
+
+
+@pytest.mark.long
+def test_it_compiles_with_gradient_checkpointing(make, monkeypatch):
+    compile_block = torch.nn.Module.compile
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda block: compile_block(block, backend="aot_eager"))
+    raw = make("critic", "sd3", unet={"gradient_checkpointing": True}, watch=False, train={"max_steps": 1})
+    raw["train"]["optimizer"] = "SGD"
+    assert_same(weights(train(raw, train={"compile": True})), weights(train(raw, output_dir="plain")), 1e-5)
+
+
+def test_a_guide_of_no_strength_draws_the_starting_models_pictures(make):
+    trainer = build(make("critic")).trainer
+    first_batch(trainer)
+    steering, prompts = trainer.steering, ["a cat", "an unknown prompt"]
+    noise = initial_noise(trainer.model, Inputs(prompts), generators_for(range(2), 0))
+    guided = steering.sampler.draw(steering.guide(prompts, trainer.taste.critic, 0.0), noise, [])
+    assert_close(guided, steering.draw(prompts, generators_for(range(2), 0), None, 0.0), atol=1e-3, rtol=1e-4)
 
 
 def test_batch_sizes_change_nothing(make):
@@ -105,37 +169,33 @@ def test_it_draws_more_while_the_scores_are_alike_and_gives_up_in_the_end(make, 
 
     diffusion_rl.train(make("critic", "pixel", trainer={"rewards": [rare]}, watch=False))
     assert column("run", "critic/scores")[0] == 32
-    assert "all 24 scores are alike" in caplog.text
+    assert "no two of the 24 scores differ" in caplog.text
     monkeypatch.setattr("diffusion_rl.trainers.rewarded._PATIENT_SCORES", 1)
     with pytest.raises(RunError, match="reward constant gave the same score"):
         train(make("critic", "pixel", trainer={"rewards": [{"type": "tests.plugins:constant"}]}), output_dir="other")
+    silent = [lambda images, prompts: [None] * len(images)]
+    with pytest.raises(RunError, match="returned None 160 times"):
+        diffusion_rl.train(make("critic", "pixel", trainer={"rewards": silent}, output_dir="silent"))
 
 
 def test_a_reward_may_skip_pictures_among_thousands_of_prompts_and_the_pool_is_bounded(make, monkeypatch):
-    monkeypatch.setattr(critic, "MOST_SCORES", 10)
+    monkeypatch.setattr(limits, "SCORED_PICTURES", 8)
 
     def choosy(images, prompts):
         return [None if row == 0 else float(score) for row, score in enumerate(plugins.brightness(images, prompts))]
 
     prompts = [f"a cat {number}" for number in range(3000)]
     run = diffusion_rl.train(make("critic", trainer={"rewards": [choosy]}, data={"prompts": prompts})).parent
-    pool = latest_checkpoint(run).state()["trainer"]["pool"]
-    assert pool["scores"].isfinite().tolist() == [True] * 10
-    assert column(run, "watch/reward_gain")[-1] is not None
+    assert column(run, "critic/scores")[-1] == 7
 
 
-def test_a_loss_that_grows_halves_the_learning_rate(make, caplog):
-    settings = {"lr": 0.03, "lr_schedule": "constant", "export_best": False}
-    assert column(train(make("critic", "pixel", unet={"lora": None}, train=settings)), "lr") == [0.03, 0.03, 0.015]
-    assert "train.lr is too high" in caplog.text
+def test_a_run_whose_watch_has_no_scored_pair_is_still_exported(make):
+    def skips_the_watch(images, prompts):
+        return plugins.brightness(images, prompts) if len(images) == 8 else [None] * len(images)
 
-
-@pytest.mark.parametrize(("guidance", "error", "factor"), [(1, 0.3, 0.5), (4, 0.3, 1), (4, 0.5, 0.5)])
-def test_guidance_allows_a_larger_error_before_the_rate_is_halved(make, guidance, error, factor):
-    trainer = build(make("critic", "sd", sample={"guidance_scale": guidance})).trainer
-    trainer._errors = [torch.tensor([error])]
-    trainer.end_update(step=1)
-    assert trainer.lr_factor() == factor
+    run = diffusion_rl.train(make("critic", "pixel", trainer={"rewards": [skips_the_watch]})).parent
+    assert exported_step(run) == 3
+    assert not column(run, "watch/reward_gain")
 
 
 def test_sharding_is_refused(make):

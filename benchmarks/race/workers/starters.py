@@ -1,10 +1,8 @@
-"""This package, or its first release, trained from a config."""
+"""This package, trained from a config."""
 
 import json
 import logging
-import time
 from functools import lru_cache
-from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -13,69 +11,63 @@ from torch.utils.flop_counter import FlopCounterMode
 import diffusion_rl
 from benchmarks.race.workers.serving import costs, score, serve
 from diffusion_rl import train
+from diffusion_rl.config.stage import merge
+from diffusion_rl.critic.features import Features
 
-IS_FIRST_RELEASE = "first-release" in diffusion_rl.__file__
+EPOCHS_OF_THE_CRITICS_RECIPE = 12
 
 
 class Run:
     task = None
-    budget_seconds = 0.0
 
     def __init__(self, job):
         Run.task = job["task"]
-        Run.budget_seconds = 0.0
         self.config = job["settings"]
-        if IS_FIRST_RELEASE and "t5_tokens" in self.config["model"]:  # which had no key for it
-            import_module("diffusion_rl.models.sd3")._T5_TOKENS = self.config["model"].pop("t5_tokens")
         if self.config["trainer"]["type"] == "reward_backprop":
             diffusion_rl.reward(differentiable=True)(reward)
 
     def train(self, epochs):
-        """An extended run gets an unbroken one's weights. But the critic's rate follows its length, so it restarts."""
+        """An extended run gets an unbroken one's weights. But the critic trains last, so it restarts."""
         restarts = self.config["trainer"]["type"] == "critic"
+        config = merge(self.config, {"train": {"max_steps": epochs}})
         if restarts:
             costs.clear()
-        self.config["train"]["max_steps"] = epochs
-        export = train(diffusion_rl.Config.model_validate(self.config), resume=not restarts, overwrite=restarts)
+            config = merge(config, _scaled_recipe(self.config, epochs / EPOCHS_OF_THE_CRITICS_RECIPE))
+        export = train(diffusion_rl.Config.model_validate(config), resume=not restarts, overwrite=restarts)
         rows = Path(self.config["output_dir"], "metrics.jsonl").read_text().splitlines()
-        return json.loads(rows[-1])["seconds"] + Run.budget_seconds, export
+        return json.loads(rows[-1])["seconds"], export
 
 
-def _time_budget_start():
-    """A drift budget draws its seeds before the first update, which a run's own clock leaves out."""
-    budget = import_module("diffusion_rl.training.budget").DriftBudget
-    start = budget.__init__
-
-    def timed(*arguments):
-        started = time.perf_counter()
-        start(*arguments)
-        Run.budget_seconds = time.perf_counter() - started
-
-    budget.__init__ = timed
+def _scaled_recipe(config, share):
+    """The critic's recipe with this share of its scores and of its updates."""
+    sizes = {name: round(share * config["trainer"][name]) for name in ("first_scores", "samples_per_epoch")}
+    return {"trainer": sizes, "train": {"max_steps": round(share * config["train"]["max_steps"])}}
 
 
 def _count_partial_passes():
-    """The critic's passes stop after its last features, and count as their share of a whole pass's arithmetic."""
-    kind = import_module("diffusion_rl.models.model").DiffusionModel
-    feature_maps = kind.feature_maps
+    """A pass that stops at the critic's last features, or goes back from there, counts as its share of the arithmetic."""
+    of_pictures, of_pass = Features.of_pictures, Features.of_pass
 
     @lru_cache(1)
     @torch.no_grad()
-    def share(model):
-        operations = []
-        for run in (feature_maps, kind.own_forward):
-            with FlopCounterMode(display=False) as counter:
-                run(model, *model.made_up_inputs())
-            operations.append(counter.get_total_flops())
+    def share(features):
+        x, t, condition = features.model.made_up_inputs()
+        with FlopCounterMode(display=False) as part:
+            of_pictures(features, x, condition, [torch.Generator()])
+        with FlopCounterMode(display=False) as whole:
+            features.model.own_forward(x, t, condition)
         costs["forward"] -= 1  # which was only for this measurement
-        return operations[0] / operations[1]
+        return part.get_total_flops() / whole.get_total_flops()
 
-    def counted(model, x, *arguments):
-        passes = len(x) * share(model)
-        costs.update(forward=passes, backward=passes if x.requires_grad else 0)
-        return feature_maps(model, x, *arguments)
+    def counted_forward(features, x, *arguments):
+        costs.update(forward=len(x) * share(features))
+        return of_pictures(features, x, *arguments)
 
-    kind.feature_maps = counted
+    def counted_backward(features, x, *arguments):
+        costs.update(backward=len(x) * share(features))
+        return of_pass(features, x, *arguments)
+
+    Features.of_pictures, Features.of_pass = counted_forward, counted_backward
 
 
 @diffusion_rl.reward
@@ -85,7 +77,5 @@ def reward(images, prompts):
 
 if __name__ == "__main__":
     logging.getLogger("diffusion_rl").addHandler(logging.NullHandler())
-    if not IS_FIRST_RELEASE:
-        _time_budget_start()
-        _count_partial_passes()
+    _count_partial_passes()
     serve(Run)

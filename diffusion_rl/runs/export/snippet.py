@@ -7,6 +7,7 @@ from typing import NamedTuple
 import diffusers
 
 from diffusion_rl.config.base import is_safetensors
+from diffusion_rl.config.sections import MULTISTEP
 from diffusion_rl.config.stage import RunConfig
 from diffusion_rl.io.hub import Repository
 from diffusion_rl.models.model import DiffusionModel, Transformer
@@ -39,7 +40,7 @@ def snippet(export: Path, config: RunConfig, model: DiffusionModel, prompt: str)
         'export = "."  # the folder that holds this file',
         *([_DTYPE] if _is_large(model) else []),
         *_pipeline(export, config, model),
-        *_scheduler(export, model),
+        *_scheduler(export, model, config.sample.sampler == MULTISTEP),
         *_frozen_loras(export, config),
         *_adapters(export, model),
         *_placement(config, model),
@@ -82,7 +83,8 @@ def _command(model: DiffusionModel, prompt: str) -> str:
 def _pipeline(export: Path, config: RunConfig, model: DiffusionModel) -> list[str]:
     arguments = ["dtype=dtype"] if _is_large(model) else []
     if has_pipeline(export):
-        kind = "DiffusionPipeline" if model.reads_text else "DDIMPipeline"
+        unconditional = "DDPMPipeline" if config.sample.sampler == MULTISTEP else "DDIMPipeline"
+        kind = "DiffusionPipeline" if model.reads_text else unconditional
         return [f"pipeline = diffusers.{kind}.from_pretrained({', '.join(['export', *arguments])})"]
 
     lines = [_location("base", config.model.pretrained or "")]
@@ -148,10 +150,20 @@ def _frozen_loras(export: Path, config: RunConfig) -> list[str]:
     return lines
 
 
-def _scheduler(export: Path, model: DiffusionModel) -> list[str]:
+def _scheduler(export: Path, model: DiffusionModel, is_multistep: bool) -> list[str]:
+    remarks = []
     if is_flow(model.scheduler_config):
         kind = "diffusers.FlowMatchEulerDiscreteScheduler"
         changes = ""
+        if is_multistep:
+            remarks.append(
+                "# The pictures on this card were drawn by DPM-Solver++. Euler's method may need more steps."
+            )
+    elif is_multistep:
+        kind = "diffusers.DPMSolverMultistepScheduler"
+        changes = ', timestep_spacing="trailing", algorithm_type="dpmsolver++", solver_order=2'
+        if model.schedule.clip:
+            changes += ", thresholding=True"  # which at its default limit of 1 only clips
     elif model.few_steps:
         kind = f"diffusers.{model.scheduler_config['_class_name']}"
         changes = f', timestep_spacing="{model.scheduler_config.get("timestep_spacing", "leading")}"'
@@ -159,8 +171,8 @@ def _scheduler(export: Path, model: DiffusionModel) -> list[str]:
         kind = "diffusers.DDIMScheduler"
         changes = f", clip_sample={model.scheduler_config.get('clip_sample', True)}"
     if (export / "scheduler").exists():
-        return [f'pipeline.scheduler = {kind}.from_pretrained(export, subfolder="scheduler"{changes})']
-    return [f"pipeline.scheduler = {kind}.from_config(pipeline.scheduler.config{changes})"]
+        return [*remarks, f'pipeline.scheduler = {kind}.from_pretrained(export, subfolder="scheduler"{changes})']
+    return [*remarks, f"pipeline.scheduler = {kind}.from_config(pipeline.scheduler.config{changes})"]
 
 
 def _adapters(export: Path, model: DiffusionModel) -> list[str]:
@@ -183,7 +195,7 @@ def _arguments(config: RunConfig, model: DiffusionModel, prompt: str) -> list[st
     sample = config.evaluation_sample
     steps = f"num_inference_steps={sample.steps}"
     if not model.reads_text:
-        return [steps, "use_clipped_model_output=True"]
+        return [steps] if sample.sampler == MULTISTEP else [steps, "use_clipped_model_output=True"]
 
     guidance = model.family.guidance
     negative_prompt = python(public(sample.negative_prompt)) if sample.negative_prompt else ""

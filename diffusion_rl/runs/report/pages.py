@@ -19,7 +19,7 @@ from diffusion_rl.config.public import publishable
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.best import Row
 from diffusion_rl.io.files import atomic
-from diffusion_rl.io.images import encode
+from diffusion_rl.io.pictures import encode
 from diffusion_rl.runs.checkpoints import Checkpoints
 from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.runs.history import History, drift_of, gain_of, named_gains

@@ -1,0 +1,1 @@
+"""Learning a taste from scored pictures, and guiding a model by it with no training."""

@@ -1,1 +1,0 @@
-"""The `ratings` reward: what a person clicks on a local page."""
