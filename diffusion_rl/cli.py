@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from diffusion_rl import limits
 from diffusion_rl.commands.evaluate import Evaluation
-from diffusion_rl.commands.preflight import check_files, check_model, check_run
+from diffusion_rl.commands.preflight import check_files, check_has_config, check_model, check_run
 from diffusion_rl.commands.resume import config_to_resume
 from diffusion_rl.config.loading import check_overwrites_what_it_names, describe_plan, load_config
 from diffusion_rl.config.stage import Config
@@ -120,19 +120,7 @@ def _steer(args: argparse.Namespace) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    evaluation = Evaluation(
-        run=args.run,
-        real=args.real,
-        fake=args.fake,
-        metrics=args.metrics.split(",") if args.metrics else None,
-        rewards=args.reward,
-        features=args.features,
-        samples=args.samples,
-        seed=args.seed,
-        save_stats=args.save_stats,
-        overrides=args.overrides,
-        allow_pipe=args.allow_pipe,
-    )
+    evaluation = _request(Evaluation, args)
     with redirect_stdout(sys.stderr):  # libraries print as they download
         # A set's features pile up, and would pin the larger activations that are freed around them.
         _start_torch(32 * 2**20 if args.run else 2**17)
@@ -157,16 +145,13 @@ def _table(result: dict[str, Any]) -> str:
 
 def _sample(args: argparse.Namespace) -> None:
     is_among_runs = Path(args.source).parent.is_dir() and "/" in args.source  # a hub id's owner is no folder here
-    if not Path(args.source).is_file() and (is_among_runs or args.step or Path(args.source).is_dir()):
-        check_run(Path(args.source), args.step)
+    if not Path(args.source).is_file() and (is_among_runs or args.steps or Path(args.source).is_dir()):
+        check_run(Path(args.source), args.steps)
     check_model(args.source, "SOURCE")
     _start_torch()
     from diffusion_rl.commands.sample import SampleRequest, sample
 
-    request = SampleRequest(
-        args.source, args.prompt, args.image, args.encoder, args.count, args.seed, args.step, args.scale, args.overrides
-    )
-    _, grid = sample(request, args.output)
+    _, grid = sample(_request(SampleRequest, args), args.output)
     print(grid)
 
 
@@ -174,7 +159,7 @@ def _export(args: argparse.Namespace) -> None:
     check_run(args.run, [args.step])
     from diffusion_rl.commands.export import ExportRequest, export
 
-    print(export(ExportRequest(args.run, args.output, args.step, args.scale, args.push, args.public, args.overrides)))
+    print(export(_request(ExportRequest, args)))
 
 
 def _validate(args: argparse.Namespace) -> None:
@@ -209,8 +194,7 @@ def _convert(args: argparse.Namespace) -> None:
 
 def _report(args: argparse.Namespace) -> None:
     for run in args.runs:
-        if not (run / "config.json").is_file():
-            raise InputError(f"{run} is not a run folder: it has no config.json")
+        check_has_config(run)
     from diffusion_rl.runs.report.pages import report
 
     print(report(args.runs, args.output))
@@ -293,8 +277,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--fake", type=os.path.expanduser, metavar="SRC", help="likewise, for the generated images")
     add("--run", type=_path, metavar="DIR", help="a run folder, a checkpoint or an export")
     add("--features", metavar="NAME", help="inception (the default), a file of its weights, or a vision model")
-    add("--metrics", metavar="LIST", help="of fid, kid, is, lpips and rewards' names (default: fid,kid)")
-    add("--reward", **many, metavar="NAME|JSON", help="a reward to score; may be repeated")
+    add(
+        "--metrics",
+        type=_list_of(str),
+        metavar="LIST",
+        help="of fid, kid, is, lpips and rewards' names (default: fid,kid)",
+    )
+    add("--reward", **many, dest="rewards", metavar="NAME|JSON", help="a reward to score; may be repeated")
     add("--samples", type=_positive, help="images to draw with --run")
     add("--seed", type=int, help="seed of KID's subsets (default: 0)")
     add(
@@ -309,10 +298,10 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command(_sample, "Draw images from a run, a checkpoint, an export or a base model.")
     add("source", type=os.path.expanduser)
-    add("--step", type=_list_of(_step), default=[], metavar="N,N", help="kept steps, which each get a row of the grid")
-    add("--scale", type=_list_of(_scale), default=[], metavar="S,S", help="likewise: 0 is the start, and 1 as trained")
-    add("--prompt", **many, help="may be repeated")
-    add("--image", **many, type=_path, help="a picture to edit; for a cascade, one to vary, or a .npy of embeddings")
+    add("--step", type=_list_of(_step), dest="steps", default=[], metavar="N,N", help="kept steps, each with a row")
+    add("--scale", type=_list_of(_scale), dest="scales", default=[], metavar="S,S", help="likewise: 0 is the start")
+    add("--prompt", **many, dest="prompts", metavar="TEXT", help="may be repeated")
+    add("--image", **many, dest="images", type=_path, help="a picture to edit or to vary, or a .npy of embeddings")
     add("--encoder", metavar="NAME", help="the vision model that embeds --image, if the cascade names none")
     add("--count", type=_positive, help="images for each prompt or picture (default: 8 in all)")
     add("--seed", type=int, default=0)
@@ -330,7 +319,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="S",
         help="0 is the starting model and 1 the trained one; 1.5 goes on",
     )
-    add("--push", metavar="REPO", help="upload to this repository of the Hugging Face Hub; a new one is private")
+    add("--push", dest="repository", metavar="REPO", help="upload to the Hugging Face Hub; a new repository is private")
     add("--public", action="store_true", help="let --push upload to a public repository, or make a new one public")
     add("--set", **overrides, metavar="KEY=VALUE", help="model.pretrained, sample.previews or unet.lora.kohya_export")
 

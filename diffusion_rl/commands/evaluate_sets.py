@@ -12,6 +12,7 @@ from diffusion_rl.config.sections import EvaluateConfig
 from diffusion_rl.data.examples import ExampleLoader
 from diffusion_rl.data.loading import to_inputs
 from diffusion_rl.errors import InputError
+from diffusion_rl.evaluation.probe import joined_in_order
 from diffusion_rl.evaluation.scores import ImageSet, Measurer, reward_scores
 from diffusion_rl.evaluation.sets import ImageSource, is_statistics, read_statistics, write_statistics
 from diffusion_rl.io.files import cache_folder
@@ -96,8 +97,8 @@ def _measure(source: ImageSource, measurer: Measurer, processes: Processes, rewa
                     _check_prompts_optional(source, rewards)
                 columns = rewards.score(batch.images, batch.prompts).T
                 table |= {f"reward/{name}": x for name, x in zip(rewards.names, columns, strict=True)}
-            parts.append((place, table))
-    images = ImageSet.gather(parts, processes)
+            parts.append((list(range(place, place + len(batch))), table))
+    images = ImageSet(joined_in_order(parts, processes)[0])
     if not len(images):
         raise InputError(f"{source.location}: no usable image")
     return images

@@ -14,15 +14,15 @@ from diffusion_rl.config.loading import load_config, overridden
 from diffusion_rl.config.public import remember_origin
 from diffusion_rl.config.stage import Config, as_json
 from diffusion_rl.errors import InputError
-from diffusion_rl.functional.randomness import generators_for
+from diffusion_rl.evaluation.probe import draw_previews
 from diffusion_rl.io.files import files_under, scratch
 from diffusion_rl.io.hub import check_repository_name, upload
 from diffusion_rl.io.images import enlarged
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.loading import check_base, load_model
 from diffusion_rl.models.model import DiffusionModel
-from diffusion_rl.models.sampler import generate
 from diffusion_rl.models.weights.delta import LORA_ALPHA, Weights, apply_delta, blend, lora_factors, named_weights
+from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.parallel.strategy import Parallel
 from diffusion_rl.runs import layout
 from diffusion_rl.runs.checkpoints import Checkpoint, Checkpoints
@@ -31,7 +31,7 @@ from diffusion_rl.runs.export.files import write_export
 from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.runs.inputs import is_read_with, is_where_a_run_writes, picture_folders
 from diffusion_rl.runs.previews import Sample, read_samples
-from diffusion_rl.runs.results import chosen_checkpoint, is_export
+from diffusion_rl.runs.results import chosen_checkpoint, delta_at, is_export
 from diffusion_rl.training.build import place_model
 from diffusion_rl.training.environment import explained_failures, launched
 
@@ -106,16 +106,17 @@ def _write(request: ExportRequest, checkpoint: Checkpoint, run: RunFolder, paral
     model = load_model(config)
     check_base(checkpoint.fingerprints, model, str(checkpoint.path))
     start = checkpoint.start()
-    trained = checkpoint.trained_weights()
-    base = named_weights(model)
-    delta = start | blend(base, start, trained.result, request.scale)
-    raw = blend(base, start, trained.raw, request.scale) if config.train.ema else None
+    delta = delta_at(checkpoint, request.scale, model)
+    raw = None
+    if config.train.ema:
+        raw = blend(named_weights(model), start, checkpoint.trained_weights().raw, request.scale)
     config = _with_lora_shape(config, start, delta)
 
     # A checkpoint that was set aside belongs to another history than the run's metrics and previews.
     is_recorded = checkpoint.path.resolve() == Checkpoints(run.checkpoints).path(checkpoint.step)
     metrics = run.read_metrics() if is_recorded else []
-    model.edits |= run.read_notes().get("edits", False)
+    if run.read_notes().get("edits"):
+        model.start_editing()
     samples = []
     if config.sample.previews:
         previewed = read_samples(run.preview(checkpoint.step)) if is_recorded and request.scale == 1 else []
@@ -133,13 +134,11 @@ def _write(request: ExportRequest, checkpoint: Checkpoint, run: RunFolder, paral
 def _overridden(config: Config, overrides: Sequence[str]) -> Config:
     for assignment in overrides:
         key = assignment.partition("=")[0]
-        if key not in _SETTABLE:
-            raise InputError(f"--set {key}: only {', '.join(_SETTABLE)} apply to exporting")
         if key.startswith("unet.lora") and not config.unet.lora:
             raise InputError(f"--set {key}: this run has no unet.lora")
         if key == "model.pretrained" and config.unet.architecture:
             raise InputError(f"--set {key}: this run has no base model")
-    return overridden(config, overrides)
+    return overridden(config, overrides, _SETTABLE, "exporting")
 
 
 def _with_lora_shape(config: Config, start: Weights, delta: Weights) -> Config:
@@ -169,8 +168,7 @@ def _draw_samples(
     log.info("drawing %d pictures for the model card; --set sample.previews=0 leaves them out", len(prompts))
     apply_delta(model, delta)
     place_model(model, config, parallel)
-    generators = generators_for(range(len(prompts)), config.seed, "preview")
-    images = generate(model, config.evaluation_sample, Inputs(prompts), generators)
+    images = draw_previews(model, config, Inputs(prompts), Processes())
     return list(starmap(Sample, zip_longest(prompts, enlarged(images), [own.image for own in sources])))
 
 

@@ -47,6 +47,11 @@ def check_run(path: Path, steps: Sequence[int | str] = ()) -> None:
             checkpoint_of(path, step)
 
 
+def check_has_config(run: Path) -> None:
+    if not (run / "config.json").is_file():
+        raise InputError(f"{run} is not a run folder: it has no config.json")
+
+
 def latest_stage(run: Path) -> Path:
     """The folder of the last stage that has a checkpoint, or else the run's own."""
     names = [str(stage.get("name")) for stage in json_object(run / "config.json").get("stages") or []]

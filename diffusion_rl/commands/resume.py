@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from diffusion_rl.commands.preflight import checkpoint_of, latest_stage
+from diffusion_rl.commands.preflight import check_has_config, checkpoint_of, latest_stage
 from diffusion_rl.config.base import locations
 from diffusion_rl.config.loading import load_config
 from diffusion_rl.config.sections import LoadConfig
@@ -18,8 +18,7 @@ def config_to_resume(run: Path, step: int | None, output: Path | None, overrides
     """With a `step` and an `output`, a new run goes on from that step, and the old one stays as it is."""
     if (step is None) != (output is None):
         raise InputError("--from and --output go together: they start a new run from an earlier step")
-    if not (run / "config.json").is_file():
-        raise InputError(f"{run} is not a run folder: it has no config.json")
+    check_has_config(run)
     if step is None or output is None:
         return _with_inputs_found(load_config(run / "config.json", overrides), run)
     if (output / "config.json").exists():

@@ -35,15 +35,15 @@ from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.sampler import check_settings, generate
 from diffusion_rl.models.source import INDEX
 from diffusion_rl.models.vision import load_vision
-from diffusion_rl.models.weights.delta import DeltaSource, Weights, apply_delta, blend, is_alpha, is_lora, named_weights
+from diffusion_rl.models.weights.delta import DeltaSource, Weights, apply_delta, is_alpha, is_lora, named_weights
 from diffusion_rl.parallel.strategy import Parallel
-from diffusion_rl.runs.checkpoints import Checkpoint
 from diffusion_rl.runs.export.files import has_pipeline
-from diffusion_rl.runs.results import Result, chosen_checkpoint, is_export, open_result, result_checkpoint
+from diffusion_rl.runs.results import Result, chosen_checkpoint, delta_at, is_export, open_result, result_checkpoint
 from diffusion_rl.training.build import place_model
 from diffusion_rl.training.environment import explained_failures, launched
 
 _OTHER_BASE = ("model.pretrained", "model.config", "model.vae", "model.loras")
+_SETTABLE = ("sample", *_OTHER_BASE, "model.quantize", "model.tile_vae", "train.precision")
 _USUAL_IMAGES = 8
 _GRID_IMAGES = 64
 
@@ -77,7 +77,8 @@ def sample(request: SampleRequest, output: Path | None) -> tuple[list[Image], Pa
         raise InputError(f"--output {output}: this is a file, not a folder")
     with launched() as parallel, explained_failures():
         result, variants = _open(request)
-        config = _overridden(result.config, request.overrides)
+        as_evaluated = result.config.model_copy(update={"sample": result.config.evaluation_sample})
+        config = overridden(as_evaluated, request.overrides, _SETTABLE, "sampling")
         model = load_model(config)
         if not any(assignment.startswith(_OTHER_BASE) for assignment in request.overrides):
             check_base(result.fingerprints, model, request.source)
@@ -133,13 +134,8 @@ def _open(request: SampleRequest) -> tuple[Result, list[_Variant]]:
             variants.append(_Variant(notes, partial(_scaled_export, path, result.delta, strength)))
         else:
             checkpoint = result_checkpoint(path) if step is None else chosen_checkpoint(path, step)
-            variants.append(_Variant(notes, partial(_blended, checkpoint, strength)))
+            variants.append(_Variant(notes, partial(delta_at, checkpoint, strength)))
     return result, variants
-
-
-def _blended(checkpoint: Checkpoint, scale: float, model: DiffusionModel) -> Weights:
-    start = checkpoint.start()
-    return start | blend(named_weights(model), start, checkpoint.trained_weights().result, scale)
 
 
 def _scaled_export(export: Path, source: DeltaSource, scale: float, model: DiffusionModel) -> Weights:
@@ -229,17 +225,6 @@ def _grid(shown: list[Tensor], sources: Inputs, count: int) -> Image:
 def _next_number(folder: Path) -> int:
     matches = [re.match(r"\d+", file.name) for file in folder.glob("*")]
     return 1 + max((int(match[0]) for match in matches if match), default=0)
-
-
-def _overridden(config: Config, overrides: Sequence[str]) -> Config:
-    """`config` with its evaluation's sampler as the `sample` section, and `overrides` over that."""
-    for assignment in overrides:
-        key = assignment.partition("=")[0]
-        if not re.fullmatch(
-            r"sample\.\w+|model\.(pretrained|config|vae|quantize|tile_vae|loras\b.*)|train\.precision", key
-        ):
-            raise InputError(f"--set {key}: only sample.*, the model's files and train.precision apply to sampling")
-    return overridden(config.model_copy(update={"sample": config.evaluation_sample}), overrides)
 
 
 def _prompt_inputs(model: DiffusionModel, config: Config, prompts: Sequence[str]) -> Inputs:

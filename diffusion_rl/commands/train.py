@@ -16,11 +16,10 @@ from diffusion_rl.config.loading import check_process_count
 from diffusion_rl.config.model import CascadeArchitecture
 from diffusion_rl.config.stage import Config, Stage, as_json
 from diffusion_rl.errors import ChangedError, InputError, RewardError
-from diffusion_rl.functional.randomness import generators_for
+from diffusion_rl.evaluation.probe import draw_previews
 from diffusion_rl.io.files import remove_leftovers
 from diffusion_rl.io.images import enlarged
 from diffusion_rl.models.inputs import Inputs
-from diffusion_rl.models.sampler import generate
 from diffusion_rl.models.weights.delta import DeltaSource, Weights
 from diffusion_rl.page.board import Board
 from diffusion_rl.page.worker import Worker, open_board
@@ -222,7 +221,6 @@ def _draw_whole_run(last: Stage, folder: RunFolder, parallel: Parallel) -> bool:
         return False
     model = base_model(last, Replicated(parallel.device, Processes()))
     prompts = [sample.request(model.default_size) for sample in after]
-    generators = generators_for(range(len(prompts)), last.seed, "preview")
-    before = enlarged(generate(model, last.evaluation_sample, Inputs(prompts), generators))
+    before = enlarged(draw_previews(model, last, Inputs(prompts), Processes()))
     folder.write_picture(folder.comparison, *before_and_after(before, after))
     return after[0].source is None or last.sample.publish_sources

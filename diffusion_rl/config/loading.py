@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -30,9 +30,12 @@ def validate(model: type[Model], raw: Any, source: str, prefix: str = "") -> Mod
         raise InputError("\n".join(f"{source}: {line}" for line in explain(error, raw, model, prefix))) from None
 
 
-def overridden(config: Config, overrides: Iterable[str]) -> Config:
+def overridden(config: Config, overrides: Iterable[str], settable: Sequence[str], purpose: str) -> Config:
     """`config` with KEY.PATH=VALUE applied. Each changed section is validated alone, and not against the others."""
     for assignment in overrides:
+        key = assignment.partition("=")[0]
+        if not any(f"{key}.".startswith(f"{allowed}.") for allowed in settable) or "." not in key:
+            raise InputError(f"--set {key}: only {', '.join(settable)} apply to {purpose}")
         name = assignment.partition(".")[0]
         section = getattr(config, name)
         raw = {name: section.model_dump(mode="json", exclude_unset=True)}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from diffusion_rl.critic.features import Features
-from diffusion_rl.functional.batching import chunks
+from diffusion_rl.functional.batching import chunks, per_row
 from diffusion_rl.functional.critic import Fit, guided_change, without_contrast
 from diffusion_rl.models.inputs import select
 from diffusion_rl.models.sampler import GuidedModel
@@ -83,11 +83,11 @@ class Guide:
         batches = map(list, chunks(range(len(x)), self.micro_batch_size))
         outputs, gradients = zip(*(self[rows]._with_gradient(x[rows], t[rows]) for rows in batches), strict=True)
         output = self.predict.given(torch.cat(outputs), x, t)
-        change = self.strength * guided_change(torch.cat(gradients), *schedule.coefficients(t))
+        change = self.strength * guided_change(torch.cat(gradients), *schedule.coefficients(t, x))
         if schedule.clip:  # a picture whose contrast is raised is burnt by the clipping
             x0, _ = schedule.split(output[:, : x.shape[1]], x, t)
             change = without_contrast(change, x0)
-        return Pushed(output, change * is_pushed.view(-1, 1, 1, 1))
+        return Pushed(output, change * per_row(is_pushed, x))
 
     def _with_gradient(self, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         """The conditional prediction, and the gradient of the critic's value with respect to `x`."""

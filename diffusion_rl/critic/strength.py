@@ -65,7 +65,7 @@ def _draw(steering: Steering, critic: Critic, prompts: Sequence[str], strength: 
         generators = generators_for(rows, steering.seed, "strength")
         latents = steering.draw(batch, generators, critic, strength)
         values = critic.values(steering.features_of(latents, batch, generators), batch)
-        own.append((values, pictures.thumbnails(steering.model.decode(latents)).cpu()))
+        own.append((values, pictures.thumbnails(steering.model.decode(latents))))
     parts = [part for theirs in steering.processes.gather_objects(own) for part in theirs]
     values, thumbnails = map(torch.cat, zip(*parts, strict=True))
     return _Drawing(float(values.mean()), thumbnails.unflatten(0, (len(prompts), -1)))

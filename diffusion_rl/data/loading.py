@@ -25,7 +25,7 @@ from diffusion_rl.data.listed.folder import scan_folder
 from diffusion_rl.data.listed.pairs import read_pairs
 from diffusion_rl.data.listed.shapes import draw_shapes
 from diffusion_rl.data.shards.dataset import StreamedData
-from diffusion_rl.data.sources import check_model_edits, sources_for
+from diffusion_rl.data.sources import sources_for
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.images import Size
 from diffusion_rl.models.editing import SourcePicture, with_source
@@ -48,14 +48,13 @@ def open_images(
     if config.buckets and model.family.has_fixed_size:
         raise InputError("data.buckets does not apply to a cascade, whose sizes are part of its architecture")
     if getattr(config, "source_path", None):
-        check_model_edits(model)
+        model.start_editing()
     buckets = buckets_for(model) if config.buckets else Buckets.only(model.default_size)
     data = _open(config, model, buckets, seed, processes, captions)
     if sources_for(model) == "required" and not data.has_sources:
         raise InputError('data: this model edits, so give a "source" column in a metadata.jsonl, or data.source_path')
     if data.has_sources:
-        check_model_edits(model)
-        model.edits = True
+        model.start_editing()
 
     if isinstance(config, FolderConfig) and isinstance(data, ListedData):  # whose pictures have all been looked at
         _report_sizes(config, buckets, data.parts["train"], "pictures")

@@ -1,6 +1,5 @@
 """Prompt lists: the DDPO paper's (Black et al. 2023), and users' files."""
 
-import csv
 import json
 import re
 from collections.abc import Sequence
@@ -11,11 +10,11 @@ from diffusion_rl import limits, redaction
 from diffusion_rl.config.data import PromptsConfig
 from diffusion_rl.config.messages import nearest
 from diffusion_rl.data import tables
-from diffusion_rl.data.sources import check_model_edits, listed_sources, read_source, sources_for
+from diffusion_rl.data.sources import listed_sources, read_source, sources_for
 from diffusion_rl.data.tables import local_copy, training_files
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.text import clean_line, read_text
-from diffusion_rl.models.editing import with_source
+from diffusion_rl.models.editing import Prompt, with_source
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.vision import imagenet_labels
 
@@ -31,12 +30,6 @@ BUILT_IN = ["simple_animals", "nouns_activities", *_IMAGENET]
 _TEXT_SUFFIXES = ("", ".txt", ".text", ".list", ".lst", ".prompt", ".prompts")
 _NOT_A_PROMPT = re.compile(r"^#.*|^\{\\rtf|\s--[a-z]+\b")
 _PROMPT_COLUMNS = ("prompt", "text", "caption", "prompts", "captions")
-
-
-class PromptWithFields(str):
-    """A prompt that carries the other keys of its row to the rewards. To everything else it is plain text."""
-
-    fields: dict[str, Any]
 
 
 def load_prompts(config: PromptsConfig, model: DiffusionModel | None = None) -> list[str]:
@@ -99,7 +92,7 @@ def _read_prompt_file(path: Path, column: str | None, model: DiffusionModel | No
     try:
         rows = tables.read_rows(path, wanted)
     except tables.NoHeaderError as error:
-        return _headless_lines(path, error, column)
+        raise InputError(f"{error}; data.column names another, and a .txt file is read as one prompt a line") from None
     if not rows:
         raise InputError(f"{path} holds no prompts")
     # One column serves the whole file, so that a `text` field never stands in for one row's missing `prompt`.
@@ -109,27 +102,12 @@ def _read_prompt_file(path: Path, column: str | None, model: DiffusionModel | No
     files = listed_sources([(path, row) for row in rows], sources_for(model)) if model else []
     if not (model and files):
         return prompts
-    check_model_edits(model)
+    model.start_editing()
     sources = {file: read_source(file, model.default_size) for file in dict.fromkeys(files)}
     return [with_source(prompt, sources[file]) for prompt, file in zip(prompts, files, strict=True)]
 
 
-def _headless_lines(path: Path, error: InputError, column: str | None) -> list[str]:
-    """A list that was merely saved as .csv is read line by line, unless all of its lines look like rows."""
-    lines = [line for line in read_text(path).split("\n") if line.strip()]
-    for number, line in enumerate(lines, start=1):
-        clean_line(line, f"{path}, line {number}")  # which refuses one that is too long for the csv module
-    widths = ({len(cells) for cells in csv.reader(lines, delimiter=mark)} for mark in ",;\t")
-    if column or any(len(found) == 1 and found != {1} for found in widths):
-        raise InputError(f"{error}; data.column names another, and a .txt file is read as one prompt a line")
-    log.info("%s, so each line is a prompt", error)
-    rows = list(csv.reader(lines))
-    if all(len(cells) == 1 for cells in rows):  # a spreadsheet's one column, which has quotes around commas
-        return [clean_line(cells[0], str(path)) for cells in rows]
-    return read_lines(path)
-
-
-def _prompt_of(row: Any, prompt_key: str, where: str) -> PromptWithFields:
+def _prompt_of(row: Any, prompt_key: str, where: str) -> Prompt:
     fields = dict(row) if isinstance(row, dict) else {prompt_key: row}
     if prompt_key not in fields:
         raise InputError(
@@ -138,11 +116,9 @@ def _prompt_of(row: Any, prompt_key: str, where: str) -> PromptWithFields:
     text = fields.pop(prompt_key)
     if not isinstance(text, str):
         raise InputError(f"{where}: the prompt {json.dumps(text, default=str):.80} is not text")
-    prompt = PromptWithFields(clean_line(text, where))
-    if not prompt:
+    if not (text := clean_line(text, where)):
         raise InputError(f"{where}: the prompt is empty")
-    prompt.fields = json.loads(json.dumps(fields, default=str))  # a parquet file may hold dates
-    return prompt
+    return Prompt(text, json.loads(json.dumps(fields, default=str)))  # a parquet file may hold dates
 
 
 def read_lines(path: str | Path) -> list[str]:

@@ -16,7 +16,6 @@ from diffusion_rl.io.images import Size
 from diffusion_rl.io.pictures import EXTENSIONS, comparable, decode_image, images_among, list_files
 from diffusion_rl.models.editing import SourcePicture
 from diffusion_rl.models.model import DiffusionModel
-from diffusion_rl.models.source import SingleFile
 
 Sources = Literal["required", "optional", "ignored"]
 COLUMN = "source"
@@ -25,23 +24,7 @@ COLUMN = "source"
 def sources_for(model: DiffusionModel) -> Sources:
     if model.family.editing:
         return "required" if model.family.editing.is_required else "optional"
-    return "optional" if _may_be_kontext(model) else "ignored"
-
-
-def _may_be_kontext(model: DiffusionModel) -> bool:
-    """Kontext's file has the keys of FLUX.1 dev, so only data with sources can show that the guess was wrong."""
-    return isinstance(model.source, SingleFile) and model.source.is_guessed and model.family.pipeline == "FluxPipeline"
-
-
-def check_model_edits(model: DiffusionModel) -> None:
-    """Call this when the data has sources."""
-    if _may_be_kontext(model):
-        raise InputError(
-            "data: there are pictures to edit, but the model's file was taken for FLUX.1, which does not edit. "
-            "If it is Kontext, set model.config to black-forest-labs/FLUX.1-Kontext-dev"
-        )
-    if not model.family.editing:
-        raise InputError("data.source_path has no effect, because the model does not edit pictures")
+    return "optional" if model.family.editing_twin else "ignored"
 
 
 def listed_sources(rows: Sequence[tuple[Path, Row]], sources: Sources) -> list[Path]:

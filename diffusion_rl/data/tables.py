@@ -193,21 +193,17 @@ def _json_rows(path: Path) -> list[Row]:
 
 
 def _rows_inside(members: dict[str, Any]) -> list[Any] | None:
-    """Published sets also wrap their list in an object, as COCO does, or give each row under its id."""
+    """Published sets also wrap their list in an object, as COCO does."""
     lists = [value for value in members.values() if isinstance(value, list)]
     if isinstance(members.get("annotations"), list):
         return members["annotations"]
-    if len(lists) == 1:
-        return lists[0]
-    return list(members.values()) if all(isinstance(value, dict) for value in members.values()) else None
+    return lists[0] if len(lists) == 1 else None
 
 
 def _delimited_rows(path: Path, wanted: Sequence[str]) -> list[Row]:
     lines = io.StringIO(read_text(path)).readlines()
     header = _find_header(lines, path, wanted)
     body = lines[header.line_number :]
-    while body and body[-1].strip() in ("", "```"):  # the end of a table that was copied from Markdown
-        body.pop()
     # A spreadsheet quotes whole cells. Published TSV files, and single columns, keep a text's quotes as they are.
     has_bare_quotes = header.delimiter in ("\t", _NO_DELIMITER) and not _is_quoted_by_cell(body, header.delimiter)
     reader = csv.DictReader(
@@ -227,9 +223,9 @@ def _delimited_rows(path: Path, wanted: Sequence[str]) -> list[Row]:
                 raise InputError(
                     f"{where}: more cells than the header has; put quotes around a text that holds {header.delimiter!r}"
                 )
-            is_blank = not any(cell.strip() for cell in cells.values())
-            repeats_the_header = all(column == cell for column, cell in cells.items())
-            if not is_blank and not repeats_the_header:
+            if list(cells.values()) == header.columns or cells[header.columns[0]].strip() == "```":
+                raise InputError(f"{where}: this is a second header or Markdown's fence, and no row; delete it")
+            if any(cell.strip() for cell in cells.values()):
                 rows.append(Row(where, cells))
     except csv.Error as error:
         raise InputError(f"{path}: {error}; check its quotes") from None

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from diffusion_rl.config.sections import SampleConfig
+from diffusion_rl.config.stage import RunConfig
 from diffusion_rl.functional import pictures
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import generators_for
@@ -65,7 +66,8 @@ class Probe:
                     scoring.submit(images, inputs.prompts)
                 tables.append((indices, measure(images, indices)))
             scores = [scoring.gather() for scoring in scorings]
-        return self._in_order(tables, scores)
+        table, order = joined_in_order(tables, self.processes)
+        return Drawing(table, [rows[order] for rows in scores])
 
     def thumbnails(self, model: DiffusionModel) -> Tensor:
         """[inputs, seeds, 3, H, W]. A pixel that is not a number counts as far from any picture."""
@@ -78,7 +80,7 @@ class Probe:
         for indices, inputs in self._own_batches():
             assert inputs.images is not None
             tables.append((indices, measure(inputs.images, indices)))
-        return self._in_order(tables, []).table
+        return joined_in_order(tables, self.processes)[0]
 
     def by_input(self, column: Tensor) -> Tensor:
         """[N, ...] as [inputs, seeds, ...]."""
@@ -92,9 +94,16 @@ class Probe:
                 yield [done + row for row in rows], inputs[rows]
             done += len(inputs)
 
-    def _in_order(self, own: list[tuple[list[int], Table]], scores: list[Tensor]) -> Drawing:
-        parts = [part for parts in self.processes.gather_objects(own) for part in parts]
-        order = torch.tensor([index for indices, _ in parts for index in indices]).argsort()
-        tables = [table for _, table in parts]
-        joined = {name: torch.cat([table[name] for table in tables])[order] for name in tables[0]}
-        return Drawing(joined, [rows[order] for rows in scores])
+
+def joined_in_order(own: list[tuple[list[int], Table]], processes: Processes) -> tuple[Table, Tensor]:
+    """Every process's tables as one, sorted by the indices that come with them; and the order that sorts them."""
+    parts = [part for parts in processes.gather_objects(own) for part in parts]
+    order = torch.tensor([index for indices, _ in parts for index in indices]).argsort()
+    names = parts[0][1] if parts else []
+    return {name: torch.cat([table[name] for _, table in parts])[order] for name in names}, order
+
+
+def draw_previews(model: DiffusionModel, config: RunConfig, inputs: Inputs, processes: Processes) -> Tensor:
+    """One image of each input, from the run's preview seeds."""
+    probe = Probe.of(inputs, 1, config.evaluation_sample, (config.seed, "preview"), processes)
+    return probe.draw(model, lambda images, _: {"images": images}).table["images"]

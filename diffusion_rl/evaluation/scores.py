@@ -1,9 +1,7 @@
 """From images to scores: features, FID and KID, and gains in reward."""
 
 import io
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +18,6 @@ from diffusion_rl.functional.randomness import generator
 from diffusion_rl.io.hub import loading
 from diffusion_rl.io.images import to_uint8
 from diffusion_rl.models.vision import VisionModel, VisionOutput, load_vision
-from diffusion_rl.parallel.processes import Processes
 
 log = redaction.logger(__name__)
 
@@ -78,15 +75,6 @@ class ImageSet:
 
     def __len__(self) -> int:
         return len(next(iter(self.table.values()), ()))
-
-    @classmethod
-    def gather(cls, parts: Sequence[tuple[int, Table]], processes: Processes) -> "ImageSet":
-        """Join every process's tables, in the order of their numbers."""
-        numbered = [part for own in processes.gather_objects(parts) for part in own]
-        tables = [table for _, table in sorted(numbered, key=itemgetter(0))]
-        if not tables:
-            return cls()
-        return cls({name: torch.cat([table[name] for table in tables]) for name in tables[0]})
 
     def means(self, prefix: str) -> dict[str, float]:
         return {name: float(column.nanmean()) for name, column in self.table.items() if name.startswith(prefix)}

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_CELLS = 2
 _RIDGES = (0.5, 2.0, 8.0)
 _SHARINGS = (0.1, 0.5, 0.9)
 # A fit costs the cube of its pictures, so the many fits that choose its settings see only the latest.
@@ -22,8 +21,10 @@ _MOST_NOISE_TO_SIGNAL = 12.0
 
 
 def cell_means(maps: Tensor) -> Tensor:
-    """[B, C, 4]: the means of `maps` [B, C, H, W] over 2 x 2 cells."""
-    return F.adaptive_avg_pool2d(maps, _CELLS).flatten(2)
+    """[B, C, 4]: the means of `maps` [B, C, H, W] over 2 x 2 cells. An odd side's middle is in both halves."""
+    # A Mac's GPU has no adaptive pooling for odd sides.
+    rows, columns = ((slice((side + 1) // 2), slice(side // 2, None)) for side in maps.shape[2:])
+    return torch.stack([maps[:, :, row, column].mean((2, 3)) for row in rows for column in columns], dim=2)
 
 
 def centred_by_group(values: Tensor, groups: Tensor) -> Tensor:
@@ -205,7 +206,7 @@ def guided_change(gradient: Tensor, alpha: Tensor, sigma: Tensor) -> Tensor:
 
 
 def without_contrast(change: Tensor, x0: Tensor) -> Tensor:
-    """`change` less its part along x0 - mean(x0), which would only raise the contrast. Both are [B, C, H, W]."""
-    direction = F.normalize((x0 - x0.mean((1, 2, 3), keepdim=True)).flatten(1))
+    """`change` less its part along x0 - mean(x0), which would only raise the contrast. Both are [B, ...]."""
+    direction = F.normalize(x0.flatten(1) - x0.flatten(1).mean(1, keepdim=True))
     along = (change.flatten(1) * direction).sum(1, keepdim=True)
     return change - (along * direction).view_as(change)

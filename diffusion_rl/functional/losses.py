@@ -46,7 +46,7 @@ def loss_weights(schedule: Schedule, gamma: float | None, scale_v: bool = False)
     t = schedule.training_timesteps()
     snr = schedule.snr(t)
     if gamma:
-        flow = schedule.coefficients(t)[1].flatten() ** -2
+        flow = schedule.levels(t)[1] ** -2
         divisor = {"epsilon": snr, "v_prediction": snr + 1, "sample": torch.ones_like(snr), "flow": flow}
         weights = snr.clamp(max=gamma) / divisor[schedule.prediction_type]
     elif scale_v:
@@ -82,9 +82,9 @@ def variational_bound(schedule: DiscreteSchedule, output: Tensor, x0: Tensor, x:
     The model's mean is detached, so this trains the variance alone (Nichol and Dhariwal 2021).
     """
     prediction, variance_output = output.chunk(2, dim=1)
-    beta, _ = schedule.step_variances(t, t - 1)
+    beta, _ = schedule.step_variances(x, t, t - 1)
     # The posterior's variance is 0 at t = 0, so that step borrows its neighbour's.
-    _, variance = schedule.step_variances(t.clamp(min=1), t.clamp(min=1) - 1)
+    _, variance = schedule.step_variances(x, t.clamp(min=1), t.clamp(min=1) - 1)
     predicted_x0, _ = schedule.split(prediction.detach(), x, t)
     model = Gaussian(
         schedule.posterior_mean(predicted_x0, x, t, t - 1), interpolate_std(variance_output, beta, variance)

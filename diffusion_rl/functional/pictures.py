@@ -12,9 +12,9 @@ _LEAST_VARIANCE = (0.5 / 255) ** 2
 
 
 def thumbnails(images: Tensor) -> Tensor:
-    """Images [B, 3, H, W] at 64 px at most, so that the measures mean the same at every size."""
+    """Images [B, 3, H, W] at 64 px at most and on the CPU, so that the measures mean the same at every size."""
     height, width = (min(side, _THUMBNAIL_SIDE) for side in images.shape[-2:])
-    return F.adaptive_avg_pool2d(images, (height, width))
+    return F.adaptive_avg_pool2d(images.cpu(), (height, width))
 
 
 def seed_variance(pictures: Tensor) -> Tensor:

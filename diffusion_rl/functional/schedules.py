@@ -9,10 +9,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from diffusion_rl.functional.batching import per_row
+
 
 @dataclass(frozen=True)
 class Gaussian:
-    """N(mean, std^2), with `mean` [B, C, H, W] and a `std` that broadcasts to it."""
+    """N(mean, std^2), with `mean` [B, ...] and a `std` that broadcasts to it."""
 
     mean: Tensor
     std: Tensor
@@ -70,7 +72,7 @@ def zero_terminal_snr(alpha_bar: Tensor) -> Tensor:
 
 
 class Schedule(ABC):
-    """Samples are [B, C, H, W]; `t` is [B], on their device, in the units that the network takes."""
+    """Samples are [B, C, ...]; `t` is [B], on their device, in the units that the network takes."""
 
     prediction_type: str
     learned_variance: bool = False
@@ -81,8 +83,13 @@ class Schedule(ABC):
     usual_timestep_sampling: ClassVar[str]
 
     @abstractmethod
-    def coefficients(self, t: Tensor) -> tuple[Tensor, Tensor]:
-        """alpha and sigma, each [B, 1, 1, 1]."""
+    def levels(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        """alpha and sigma, each [B]."""
+
+    def coefficients(self, t: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+        """alpha and sigma, shaped to multiply the samples `like`."""
+        alpha, sigma = self.levels(t)
+        return per_row(alpha, like), per_row(sigma, like)
 
     @abstractmethod
     def training_timesteps(self) -> Tensor:
@@ -102,29 +109,29 @@ class Schedule(ABC):
 
     def adds_noise(self, t: Tensor, t_next: Tensor) -> bool:
         """Whether a stochastic step from `t` [1] to `t_next` [1] has any variance."""
-        _, sigma = self.coefficients(t)
-        _, sigma_next = self.coefficients(t_next)
+        _, sigma = self.levels(t)
+        _, sigma_next = self.levels(t_next)
         return bool(0 < sigma_next < sigma)
 
     def step_length(self, t: Tensor, t_next: Tensor) -> Tensor:
         """[B]: how far a deterministic step moves for each unit of the network's output; for a flow, |s - s'|."""
-        alpha, sigma = self.coefficients(t)
-        alpha_next, sigma_next = self.coefficients(t_next)
+        alpha, sigma = self.levels(t)
+        alpha_next, sigma_next = self.levels(t_next)
         a, b = self._target_mix(alpha, sigma)
-        return ((alpha * sigma_next - sigma * alpha_next) / (alpha * b - sigma * a)).abs().flatten()
+        return ((alpha * sigma_next - sigma * alpha_next) / (alpha * b - sigma * a)).abs()
 
     def snr(self, t: Tensor) -> Tensor:
         """[B]: alpha^2 / sigma^2."""
-        alpha, sigma = self.coefficients(t)
-        return (alpha / sigma).flatten() ** 2
+        alpha, sigma = self.levels(t)
+        return (alpha / sigma) ** 2
 
     def noise_share(self, t: Tensor) -> Tensor:
         """[B]: sigma / (alpha + sigma), which means the same on every schedule. For a flow it is sigma."""
-        alpha, sigma = self.coefficients(t)
-        return (sigma / (alpha + sigma)).flatten()
+        alpha, sigma = self.levels(t)
+        return sigma / (alpha + sigma)
 
     def add_noise(self, x0: Tensor, noise: Tensor, t: Tensor) -> Tensor:
-        alpha, sigma = self.coefficients(t)
+        alpha, sigma = self.coefficients(t, x0)
         return alpha * x0 + sigma * noise
 
     def _target_mix(self, alpha: Tensor, sigma: Tensor) -> tuple[Tensor | float, Tensor | float]:
@@ -139,12 +146,12 @@ class Schedule(ABC):
 
     def target(self, x0: Tensor, noise: Tensor, t: Tensor) -> Tensor:
         """What the network should output."""
-        a, b = self._target_mix(*self.coefficients(t))
+        a, b = self._target_mix(*self.coefficients(t, x0))
         return a * x0 + b * noise
 
     def split(self, prediction: Tensor, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         """(x0, noise) that solve x = alpha x0 + sigma noise and prediction = a x0 + b noise."""
-        alpha, sigma = self.coefficients(t)
+        alpha, sigma = self.coefficients(t, x)
         a, b = self._target_mix(alpha, sigma)
         determinant = alpha * b - sigma * a
         return (b * x - sigma * prediction) / determinant, (alpha * prediction - a * x) / determinant
@@ -153,13 +160,13 @@ class Schedule(ABC):
         """A split of `x` as the sampler uses it: x0 within the data's range, and the noise that goes with that."""
         if self.clip is None:
             return x0, noise
-        alpha, sigma = self.coefficients(t)
+        alpha, sigma = self.coefficients(t, x)
         x0 = x0.clamp(-self.clip, self.clip)
         return x0, (x - alpha * x0) / sigma
 
     def output_change(self, change: Tensor, t: Tensor) -> Tensor:
         """What to add to the network's output, so that its estimate of x0 gains `change` at the same x_t."""
-        alpha, sigma = self.coefficients(t)
+        alpha, sigma = self.coefficients(t, change)
         return self.target(change, -alpha / sigma * change, t)
 
     def second_order_estimate(
@@ -169,12 +176,12 @@ class Schedule(ABC):
 
         A deterministic DDIM step with this estimate is one of DPM-Solver++ (2M) (Lu et al. 2022, algorithm 2).
         """
-        earlier, now, following = (self.snr(times).log().view(-1, 1, 1, 1) for times in (t_earlier, t, t_next))
+        earlier, now, following = (per_row(self.snr(times).log(), x0) for times in (t_earlier, t, t_next))
         return x0 + (following - now) / (2 * (now - earlier)) * (x0 - earlier_x0)
 
     def moved(self, x: Tensor, x0: Tensor, t: Tensor, t_next: Tensor) -> Tensor:
         """alpha' x0 + sigma' noise, where noise = (x - alpha x0) / sigma."""
-        alpha, sigma = self.coefficients(t)
+        alpha, sigma = self.coefficients(t, x)
         return self.add_noise(x0, (x - alpha * x0) / sigma, t_next)
 
 
@@ -203,10 +210,10 @@ class DiscreteSchedule(Schedule):
         table = torch.cat([self.alpha_bar, self.alpha_bar.new_ones(1)])
         self._tables = {torch.device("cpu"): torch.stack([table.sqrt(), (1 - table).sqrt()]).to(self.dtype)}
 
-    def coefficients(self, t: Tensor) -> tuple[Tensor, Tensor]:
+    def levels(self, t: Tensor) -> tuple[Tensor, Tensor]:
         if t.device not in self._tables:
             self._tables[t.device] = self._tables[torch.device("cpu")].to(t.device)
-        alpha, sigma = self._tables[t.device][:, t].view(2, -1, 1, 1, 1)
+        alpha, sigma = self._tables[t.device][:, t]
         return alpha, sigma
 
     def training_timesteps(self) -> Tensor:
@@ -231,17 +238,17 @@ class DiscreteSchedule(Schedule):
     def multistep_timesteps(self, steps: int) -> Tensor:
         return replace(self, spacing="trailing", ends_clean=True).sampling_timesteps(steps)
 
-    def step_variances(self, t: Tensor, t_next: Tensor) -> tuple[Tensor, Tensor]:
+    def step_variances(self, x: Tensor, t: Tensor, t_next: Tensor) -> tuple[Tensor, Tensor]:
         """beta = 1 - a / a' and the posterior's beta (1 - a') / (1 - a); a and a' are alpha_bar at t and t_next."""
-        (alpha, sigma), (alpha_next, sigma_next) = self.coefficients(t), self.coefficients(t_next)
+        (alpha, sigma), (alpha_next, sigma_next) = self.coefficients(t, x), self.coefficients(t_next, x)
         # In this form nothing cancels at the smallest timesteps, where alpha is nearly 1.
-        beta = (sigma**2 - (alpha / alpha_next * sigma_next) ** 2).clamp(min=0) * (t != t_next).view(-1, 1, 1, 1)
+        beta = (sigma**2 - (alpha / alpha_next * sigma_next) ** 2).clamp(min=0) * per_row(t != t_next, x)
         return beta, beta * (sigma_next / sigma) ** 2
 
     def posterior_mean(self, x0: Tensor, x: Tensor, t: Tensor, t_next: Tensor, eta: float = 1.0) -> Tensor:
         """alpha' x0 + sqrt(sigma'^2 - eta^2 posterior variance) noise, where noise = (x - alpha x0) / sigma."""
-        (alpha, sigma), (alpha_next, sigma_next) = self.coefficients(t), self.coefficients(t_next)
-        kept = (sigma_next**2 - eta**2 * self.step_variances(t, t_next)[1]).clamp(min=0).sqrt()
+        (alpha, sigma), (alpha_next, sigma_next) = self.coefficients(t, x), self.coefficients(t_next, x)
+        kept = (sigma_next**2 - eta**2 * self.step_variances(x, t, t_next)[1]).clamp(min=0).sqrt()
         return alpha_next * x0 + kept * (x - alpha * x0) / sigma
 
     def transition(self, output: Tensor, x: Tensor, t: Tensor, t_next: Tensor, eta: float) -> Gaussian:
@@ -250,7 +257,7 @@ class DiscreteSchedule(Schedule):
         x0, _ = self.split(output[:, : x.shape[1]], x, t)
         if self.clip is not None:
             x0 = x0.clamp(-self.clip, self.clip)
-        beta, variance = self.step_variances(t, t_next)
+        beta, variance = self.step_variances(x, t, t_next)
         std = variance.sqrt()
         if self.learned_variance:
             std = interpolate_std(output[:, x.shape[1] :], beta, variance) * (variance > 0)
@@ -269,9 +276,9 @@ class ConsistencySchedule(DiscreteSchedule):
         c_skip = d^2 / (s^2 + d^2), and c_out = s / sqrt(s^2 + d^2).
         """
         x0, _ = self.clipped(*self.split(output, x, t), x, t)
-        s = self.timestep_scaling * t.view(-1, 1, 1, 1)
+        s = self.timestep_scaling * per_row(t, x)
         denoised = 0.25 / (s**2 + 0.25) * x + s / (s**2 + 0.25).sqrt() * x0
-        alpha_next, sigma_next = self.coefficients(t_next)
+        alpha_next, sigma_next = self.coefficients(t_next, x)
         return Gaussian(alpha_next * denoised, sigma_next)
 
 
@@ -307,8 +314,8 @@ class FlowSchedule(Schedule):
     grid: Callable[[int], Tensor] | None = None
     """The levels s of a sampler with so many steps, where they are not Stable Diffusion 3's."""
 
-    def coefficients(self, t: Tensor) -> tuple[Tensor, Tensor]:
-        sigma = t.view(-1, 1, 1, 1) / self.train_timesteps
+    def levels(self, t: Tensor) -> tuple[Tensor, Tensor]:
+        sigma = t / self.train_timesteps
         return 1 - sigma, sigma
 
     def training_timesteps(self) -> Tensor:
@@ -335,7 +342,7 @@ class FlowSchedule(Schedule):
         With g^2 = eta^2 s / (1 - s) and h = s - s': mean = x - h (v + g^2 noise / (2 s)), std = g sqrt(h).
         At s = 1, where g is infinite, 1 - s' stands for 1 - s. The step to s' = 0 adds no noise.
         """
-        (alpha, sigma), (alpha_next, sigma_next) = self.coefficients(t), self.coefficients(t_next)
+        (alpha, sigma), (alpha_next, sigma_next) = self.coefficients(t, x), self.coefficients(t_next, x)
         _, noise = self.split(output, x, t)
         length = sigma - sigma_next
         variance = eta**2 * length * sigma / torch.where(alpha > 0, alpha, alpha_next) * (sigma_next > 0)
@@ -348,6 +355,6 @@ class CoefficientPreservingFlow(FlowSchedule):
     def transition(self, output: Tensor, x: Tensor, t: Tensor, t_next: Tensor, eta: float) -> Gaussian:
         """mean = (1 - s') x0 + s' cos(eta pi / 2) noise, std = s' sin(eta pi / 2) (CPS, Wang and Yu 2025)."""
         x0, noise = self.split(output, x, t)
-        alpha_next, sigma_next = self.coefficients(t_next)
+        alpha_next, sigma_next = self.coefficients(t_next, x)
         angle = eta * math.pi / 2
         return Gaussian(alpha_next * x0 + sigma_next * math.cos(angle) * noise, sigma_next * math.sin(angle))

@@ -1,12 +1,12 @@
-"""Source pictures, which an editing model is told to change.
+"""Prompts, and the source pictures that an editing model is told to change.
 
 A source travels with its prompt. So whatever draws, groups or scores by prompt serves editing as it is.
 """
 
 import hashlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import FrozenInstanceError, dataclass, field
+from typing import Any, NamedTuple, Self
 
 import torch
 from PIL.Image import Image
@@ -40,11 +40,22 @@ class SourcePicture:
         return cls(f"{image.size} {hashlib.sha256(image.tobytes()).hexdigest()}", image.copy, latents)
 
 
-class Instruction(str):
-    """A prompt with its source picture. The same words for another picture are another prompt."""
+class Prompt(str):
+    """A prompt's text, with the other fields of its row and its source picture. It cannot be changed.
 
-    source: SourcePicture
-    fields: dict[str, Any]
+    It is a `str`, as users' trainers and rewards expect. The same words for another picture are another prompt.
+    """
+
+    fields: Mapping[str, Any]
+    source: SourcePicture | None
+
+    def __new__(cls, text: str, fields: Mapping[str, Any] | None = None, source: SourcePicture | None = None) -> Self:
+        prompt = super().__new__(cls, text)
+        vars(prompt).update(fields=fields or {}, source=source)
+        return prompt
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise FrozenInstanceError(name)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, str) and prompt_key(self) == prompt_key(other)
@@ -56,22 +67,23 @@ class Instruction(str):
         return hash(prompt_key(self))
 
 
-def with_source(text: str, source: SourcePicture | None) -> str:
-    if source is None:
-        return text
-    instruction = Instruction(text)
-    instruction.source = source
-    instruction.fields = getattr(text, "fields", {})
-    return instruction
+def with_source(prompt: str, source: SourcePicture | None) -> str:
+    return Prompt(prompt, fields_of(prompt), source) if source else prompt
 
 
 def source_of(prompt: str) -> SourcePicture | None:
-    return prompt.source if isinstance(prompt, Instruction) else None
+    return prompt.source if isinstance(prompt, Prompt) else None
+
+
+def fields_of(prompt: str) -> dict[str, Any]:
+    """The other keys of a prompt's row. Only the prompts of a table have any."""
+    return dict(prompt.fields) if isinstance(prompt, Prompt) else {}
 
 
 def prompt_key(prompt: str) -> str:
     """Plain text that tells prompts apart, for a checkpoint."""
-    return f"{prompt}\n{prompt.source.digest}" if isinstance(prompt, Instruction) else prompt
+    source = source_of(prompt)
+    return f"{prompt}\n{source.digest}" if source else str(prompt)
 
 
 def source_picture(prompt: str) -> SourcePicture:

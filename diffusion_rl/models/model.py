@@ -14,6 +14,7 @@ from torchvision.transforms.v2.functional import pil_to_tensor
 
 from diffusion_rl.config.model import USUAL_LORA_TARGETS
 from diffusion_rl.config.sections import DEFAULT_GUIDANCE_SCALE, SampleConfig
+from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import generators_for, normal
 from diffusion_rl.functional.schedules import Gaussian, Schedule
 from diffusion_rl.io.images import Size
@@ -172,6 +173,8 @@ class Family:
     exports_scaled_lora: bool = False
     """Whether alpha / rank is multiplied into an exported LoRA, for ComfyUI, which does not read diffusers' alpha."""
     editing: Editing | None = None
+    editing_twin: str | None = None
+    """An editing model whose single file has the same keys. Only data with sources can show that it was meant."""
 
     @classmethod
     def large_flow(
@@ -261,6 +264,17 @@ class DiffusionModel:
     def latent_shape_for(self, size: Size | None) -> tuple[int, int, int]:
         height, width = size or self.default_size
         return self.codec.channels, height // self.codec.downscale, width // self.codec.downscale
+
+    def start_editing(self) -> None:
+        """Call this when the data has source pictures."""
+        if self.family.editing_twin and not self.family.editing:
+            raise InputError(
+                "data: there are pictures to edit, but the model's file was taken for one that does not edit. "
+                f"If it is {self.family.editing_twin}, set model.config to that"
+            )
+        if not self.family.editing:
+            raise InputError("data.source_path has no effect, because the model does not edit pictures")
+        self.edits = True
 
     def schedule_for(self, size: Size | None) -> Schedule:
         _, height, width = self.latent_shape_for(size)

@@ -14,17 +14,12 @@ from diffusion_rl import plugins
 from diffusion_rl.config.rewards import CustomRewardConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.images import to_uint8
-from diffusion_rl.models.editing import source_images, source_picture
+from diffusion_rl.models.editing import fields_of, source_images, source_picture
 from diffusion_rl.models.vision import VisionModel
 
 Scorer = TypeVar("Scorer")
 _MARK = "__diffusion_rl_reward__"
 _DIFFERENTIABLE = "__diffusion_rl_differentiable__"
-
-
-def fields_of(prompt: str) -> dict[str, Any]:
-    """The other keys of a prompt's row. Only the prompts of a table have any."""
-    return getattr(prompt, "fields", {})
 
 
 class Reward(ABC):

@@ -11,8 +11,8 @@ from diffusion_rl import redaction
 from diffusion_rl.config.rewards import PLACEHOLDER, JudgeConfig, OcrConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.images import to_pil
-from diffusion_rl.models.editing import source_images, source_picture
-from diffusion_rl.rewards.base import Reward, fields_of
+from diffusion_rl.models.editing import fields_of, source_images, source_picture
+from diffusion_rl.rewards.base import Reward
 from diffusion_rl.rewards.captioners import NoAnswer, Shown, load_vlm
 
 log = redaction.logger(__name__)

@@ -11,8 +11,9 @@ from diffusion_rl.errors import InputError
 from diffusion_rl.io.http import request
 from diffusion_rl.io.images import to_pil
 from diffusion_rl.io.pictures import encode
+from diffusion_rl.models.editing import fields_of
 from diffusion_rl.redaction import remember
-from diffusion_rl.rewards.base import Reward, fields_of
+from diffusion_rl.rewards.base import Reward
 
 
 def json_headers(api_key_env: str | None) -> dict[str, str]:

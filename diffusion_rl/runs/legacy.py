@@ -5,8 +5,10 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from diffusion_rl.config.base import EXPORT_MANIFEST
-from diffusion_rl.config.data import FolderConfig, ImagesConfig
+from diffusion_rl.config.base import EXPORT_MANIFEST, Section, is_resumable
+from diffusion_rl.config.data import FolderConfig, Splits
+from diffusion_rl.config.model import ModelConfig
+from diffusion_rl.config.sections import EvaluationSampler
 from diffusion_rl.config.stage import RunConfig, Stage, UsualRate
 from diffusion_rl.config.trainers import CriticConfig, RewardBackpropConfig
 from diffusion_rl.runs.layout import (
@@ -19,6 +21,15 @@ from diffusion_rl.runs.layout import (
     json_object,
     named_like_a_runs,
 )
+
+_CHANGED_DEFAULTS: dict[type[Section], tuple[str, ...]] = {
+    ModelConfig: ("few_steps",),
+    RewardBackpropConfig: ("normalize_gradient", "random_step"),
+    CriticConfig: ("first_scores", "strength"),
+    EvaluationSampler: ("eta",),
+    FolderConfig: ("layout",),
+    Splits: ("by",),
+}
 
 
 def upgrade_index(index: dict[str, Any]) -> dict[str, Any]:
@@ -67,28 +78,24 @@ def upgrade_config(saved: dict[str, Any]) -> None:
 
 def with_stored_behaviour(stage: Stage, saved: RunConfig) -> Stage:
     """`stage`, in which the keys whose default has changed, if they are left out, are as the saved run had them."""
-    stage = stage.model_copy(update={"model": stage.model.with_defaults(few_steps=saved.model.few_steps)})
     if isinstance(stage.train.lr, UsualRate):
         stage = stage.model_copy(update={"train": stage.train.model_copy(update={"lr": saved.train.lr})})
-    if isinstance(stage.trainer, RewardBackpropConfig) and isinstance(saved.trainer, RewardBackpropConfig):
-        trainer = stage.trainer.with_defaults(
-            normalize_gradient=saved.trainer.normalize_gradient, random_step=saved.trainer.random_step
-        )
-        stage = stage.model_copy(update={"trainer": trainer})
-    if isinstance(stage.trainer, CriticConfig) and isinstance(saved.trainer, CriticConfig):
-        critic = stage.trainer.with_defaults(first_scores=saved.trainer.first_scores, strength=saved.trainer.strength)
-        stage = stage.model_copy(update={"trainer": critic})
-    if stage.evaluate and saved.evaluate:
-        sampler = stage.evaluate.sample
-        if sampler.eta is None:
-            sampler = sampler.model_copy(update={"eta": saved.evaluate.sample.eta})
-        stage = stage.model_copy(update={"evaluate": stage.evaluate.model_copy(update={"sample": sampler})})
-    if isinstance(stage.data, FolderConfig) and isinstance(saved.data, FolderConfig):
-        stage = stage.model_copy(update={"data": stage.data.with_defaults(layout=saved.data.layout)})
-    if isinstance(stage.data, ImagesConfig) and isinstance(saved.data, ImagesConfig) and stage.data.splits:
-        splits = stage.data.splits.with_defaults(by=saved.data.splits.by if saved.data.splits else "content")
-        stage = stage.model_copy(update={"data": stage.data.model_copy(update={"splits": splits})})
-    return stage
+    return _inheriting(stage, saved)
+
+
+def _inheriting(own: Any, saved: Any) -> Any:
+    if isinstance(own, list) and isinstance(saved, list) and len(own) == len(saved):
+        return list(map(_inheriting, own, saved))
+    if not (isinstance(own, Section) and isinstance(saved, Section)):
+        return own
+    changes = {}
+    for name, value in own:
+        is_left_out = name not in own.model_fields_set or (value is None and not is_resumable(type(own), name))
+        if is_left_out and name in _CHANGED_DEFAULTS.get(type(own), ()) and type(saved) is type(own):
+            changes[name] = getattr(saved, name)
+        elif (inherited := _inheriting(value, getattr(saved, name, None))) != value:
+            changes[name] = inherited
+    return own.model_copy(update=changes) if changes else own
 
 
 def with_stored_end(stage: Stage, saved: RunConfig, checkpoint: Path, index: dict[str, Any]) -> Stage:

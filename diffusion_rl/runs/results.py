@@ -12,7 +12,8 @@ from diffusion_rl.config.public import restored
 from diffusion_rl.config.stage import Config
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.best import choose_best, choose_export
-from diffusion_rl.models.weights.delta import DeltaSource
+from diffusion_rl.models.model import DiffusionModel
+from diffusion_rl.models.weights.delta import DeltaSource, Weights, blend, named_weights
 from diffusion_rl.runs import legacy
 from diffusion_rl.runs.checkpoints import INDEX, Checkpoint, Checkpoints
 from diffusion_rl.runs.export.files import has_pipeline, read_adapters, read_manifest
@@ -96,6 +97,12 @@ def _latest_of_any_stage(path: Path) -> Checkpoint:
         if latest := latest_checkpoint(folder.path):
             return latest
     raise InputError(f"{path} is not a run, checkpoint or export folder, or has no complete checkpoint yet")
+
+
+def delta_at(checkpoint: Checkpoint, scale: float, model: DiffusionModel) -> Weights:
+    """The weight delta of a checkpoint's result, where a `scale` of 0 is its start and 1 is as it was trained."""
+    start = checkpoint.start()
+    return start | blend(named_weights(model), start, checkpoint.trained_weights().result, scale)
 
 
 def is_export(path: Path) -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from diffusion_rl.config.sections import SampleConfig
 from diffusion_rl.config.trainers import BranchConfig
-from diffusion_rl.functional.batching import chunks
+from diffusion_rl.functional.batching import chunks, per_row
 from diffusion_rl.functional.policy import refreshed, regression_directions
 from diffusion_rl.functional.randomness import generators_for, normal, randint_between
 from diffusion_rl.models.inputs import Inputs
@@ -58,7 +58,7 @@ class BranchTrainer(PolicyTrainer):
 
         def gradient(samples: list[int]) -> Tensor:
             directions = torch.stack([kept[sample]["direction"] for sample in samples])
-            return (experience.advantages[samples].view(-1, 1, 1, 1) * directions).mean(0)
+            return (per_row(experience.advantages[samples], directions) * directions).mean(0)
 
         firsts = [samples[0] for samples in groups]
         inputs = Inputs([experience.prompts[sample] for sample in firsts])

@@ -27,7 +27,7 @@ from diffusion_rl.critic.steering import ROUND_STRENGTH, Steering
 from diffusion_rl.critic.store import RATINGS, SCORED, Index, Rating, Round, Store, next_draw
 from diffusion_rl.critic.strength import choose_strength
 from diffusion_rl.errors import InputError, RewardError
-from diffusion_rl.functional.batching import chunks
+from diffusion_rl.functional.batching import chunks, per_row
 from diffusion_rl.functional.losses import distance, noised
 from diffusion_rl.functional.randomness import generators_for, randint
 from diffusion_rl.io.files import hash_texts
@@ -266,7 +266,7 @@ class CriticTrainer(RewardedTrainer):
                 pulls = [min(1.0, self.strength * self._role(own).pull_per_strength) for own in pictures]
             output, change = guide.pushed(x, t)
         estimate, _ = self.model.schedule.split(output[:, : x.shape[1]], x, t)
-        pulled = torch.lerp(estimate, latents.to(estimate), estimate.new_tensor(pulls).view(-1, 1, 1, 1))
+        pulled = torch.lerp(estimate, latents.to(estimate), per_row(estimate.new_tensor(pulls), x))
         return Targets(inputs, x, t, pulled + change, estimate)
 
     def _role(self, picture: Picture) -> _Role:

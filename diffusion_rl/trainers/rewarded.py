@@ -20,13 +20,12 @@ from diffusion_rl.errors import InputError, RewardError
 from diffusion_rl.functional.losses import distance
 from diffusion_rl.functional.randomness import generator, permutation, randint
 from diffusion_rl.io.files import hash_texts
-from diffusion_rl.models.editing import prompt_key, source_of, with_source
+from diffusion_rl.models.editing import fields_of, prompt_key, source_of, with_source
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.sampler import GuidedModel, Predictor, Sampler, guide
 from diffusion_rl.models.weights.delta import trained_weights
 from diffusion_rl.models.weights.trainable import WeightCopy, network_parameters
-from diffusion_rl.rewards.base import fields_of
 from diffusion_rl.rewards.collection import Rewards
 from diffusion_rl.rewards.showcase import Showcase
 from diffusion_rl.trainers.base import Trainer
@@ -89,7 +88,6 @@ def _load(config: Stage, model: DiffusionModel, rewards: Sequence[RewardConfig])
         if uses == {"ignored"}:
             raise InputError("data has no effect, because neither the model nor a reward reads prompts")
         prompts = load_prompts(config.data, model)
-        model.edits |= any(map(source_of, prompts))
         if model.edits and not all(map(source_of, prompts)):
             raise InputError('data: this model edits, so data.source must be a table of "prompt" and "source" columns')
         log.info('%d prompts, of which the first is "%.100s"', len(prompts), prompts[0])

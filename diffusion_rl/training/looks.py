@@ -12,7 +12,7 @@ from diffusion_rl.config.stage import UNRANKED
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.best import choose_best, is_over_kid_limit, judge, looks_by_step
 from diffusion_rl.evaluation.evaluator import Evaluator
-from diffusion_rl.evaluation.probe import Probe
+from diffusion_rl.evaluation.probe import Probe, draw_previews
 from diffusion_rl.evaluation.watch import Findings, Watch, usual_seeds, watch_sampler
 from diffusion_rl.io.images import to_pil
 from diffusion_rl.models.editing import source_of, with_source
@@ -153,8 +153,7 @@ class Looks:
         inputs = self.preview_inputs
         if inputs is None:
             return
-        probe = Probe.of(inputs, 1, self.config.evaluation_sample, (self.config.seed, "preview"), self.processes)
-        images = probe.draw(self.trainer.model, lambda images, _: {"images": images}).table["images"]
+        images = draw_previews(self.trainer.model, self.config, inputs, self.processes)
         if self.processes.is_main:
             folder = self.recorder.folder
             folder.write_picture(folder.preview(step), *captioned_grid(images, inputs.prompts, inputs.images))

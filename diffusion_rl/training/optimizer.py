@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,22 @@ class Step(NamedTuple):
     was_applied: bool
 
 
+@dataclass
+class LossScale:
+    """As torch's GradScaler, which cannot read a mix of sharded and whole gradients. The names are those it saves."""
+
+    scale: float = 2.0**16
+    growth_interval: int = _FIRST_GROWTH_INTERVAL
+    _growth_tracker: int = 0
+
+    def adapt(self, has_overflowed: bool) -> None:
+        self._growth_tracker += 1
+        if has_overflowed:
+            self.scale, self.growth_interval, self._growth_tracker = self.scale / 2, _GROWTH_INTERVAL, 0
+        elif self._growth_tracker >= self.growth_interval:
+            self.scale, self._growth_tracker = min(2 * self.scale, _GREATEST_SCALE), 0
+
+
 class Optimizer:
     """The trained parameters are always fp32. With `fp16` the loss is scaled."""
 
@@ -33,14 +50,14 @@ class Optimizer:
         self.max_norm = config.max_grad_norm
         self.parallel = parallel
         self.inner = _torch_optimizer(self.parameters, config)
-        self.scaler = torch.amp.GradScaler(parallel.device.type, growth_interval=_FIRST_GROWTH_INTERVAL, enabled=fp16)
+        self.loss_scale = LossScale() if fp16 else None
         self.updates_applied = 0
         # Every process must have every gradient to sum, even if it had no micro-batch.
         for parameter in self.parameters:
             parameter.grad = torch.zeros_like(parameter)
 
     def backward(self, loss: Tensor) -> None:
-        self.parallel.backward(self.scaler.scale(loss))
+        self.parallel.backward(loss * self.loss_scale.scale if self.loss_scale else loss)
 
     def has_finite_gradient(self, value: Tensor) -> bool:
         """Call it between updates, with the same value in every process."""
@@ -58,8 +75,8 @@ class Optimizer:
     def step(self, lr: float, loss_is_finite: bool) -> Step:
         """Apply the accumulated gradient, unless it or the loss is not finite."""
         self.parallel.sum_gradients(self.parameters)
-        if self.scaler.is_enabled():
-            torch._foreach_mul_(self._own_gradients(), 1 / self.scaler.get_scale())
+        if self.loss_scale:
+            torch._foreach_mul_(self._own_gradients(), 1 / self.loss_scale.scale)
         norm = self.parallel.total_norm(gradients(self.parameters))
         step = Step(float(norm), was_applied=loss_is_finite and math.isfinite(norm))
         if step.was_applied:
@@ -70,34 +87,20 @@ class Optimizer:
                     nn.utils.clip_grads_with_norm_(self.parameters, self.max_norm, norm)
                 self.inner.step()
             self.updates_applied += 1
-        if self.scaler.is_enabled():
-            self._adapt_scale(norm)
+        if self.loss_scale:
+            self.loss_scale.adapt(has_overflowed=not math.isfinite(norm))
         self._clear_gradients()
         return step
-
-    def _adapt_scale(self, norm: Tensor) -> None:
-        """Lower the loss scale after an overflow, and raise it now and then.
-
-        torch's scaler cannot read a mix of sharded and whole gradients, so it is shown their norm as one gradient.
-        The norm is the same in every process, and is not finite if any gradient overflowed.
-        """
-        witness = nn.Parameter(torch.zeros_like(norm))
-        witness.grad = self.scaler.scale(norm)
-        self.scaler.unscale_(torch.optim.SGD([witness]))
-        self.scaler.update()
-        if not norm.isfinite():
-            self.scaler.set_growth_interval(_GROWTH_INTERVAL)
-        elif self.scaler.get_scale() >= _GREATEST_SCALE:  # which only gradients of zero reach
-            self.scaler.update(_GREATEST_SCALE)
 
     @property
     def is_finding_scale(self) -> bool:
         """In fp16, overflows are how the loss scale is found; they are no fault until it has fallen to 1."""
-        return self.scaler.get_scale() > 1
+        return self.loss_scale is not None and self.loss_scale.scale > 1
 
     def state_dict(self) -> dict[str, Any]:
         state = {name: self.inner.state.get(parameter, {}) for name, parameter in self.named.items()}
-        saved = {"state": state, "scaler": self.scaler.state_dict(), "updates_applied": self.updates_applied}
+        scaler = asdict(self.loss_scale) if self.loss_scale else {}
+        saved = {"state": state, "scaler": scaler, "updates_applied": self.updates_applied}
         if not type(self.inner).__module__.startswith("torch.optim"):  # Prodigy keeps its step size in its groups
             saved["groups"] = [_without(group, "params", "lr", "weight_decay") for group in self.inner.param_groups]
         return saved
@@ -113,8 +116,8 @@ class Optimizer:
         self.inner.load_state_dict({**self.inner.state_dict(), "state": state})
         for group, settings in zip(self.inner.param_groups, saved.get("groups", []), strict=False):
             group.update(settings)
-        if saved["scaler"]:
-            self.scaler.load_state_dict(saved["scaler"])
+        if self.loss_scale and saved["scaler"]:
+            self.loss_scale = LossScale(*(saved["scaler"][part.name] for part in fields(LossScale)))
         self.updates_applied = saved["updates_applied"]
 
 

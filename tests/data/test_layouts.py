@@ -44,7 +44,6 @@ def write_parquet(path, rows):
         ("a.jsonl", "\n".join(map(json.dumps, ROWS))),
         ("a.json", json.dumps(ROWS)),
         ("a.json", json.dumps({"images": [], "annotations": ROWS})),
-        ("a.json", json.dumps(dict(enumerate(ROWS)))),
     ],
 )
 def test_a_table_of_prompts_is_read_as_a_table(name, text):
@@ -53,12 +52,13 @@ def test_a_table_of_prompts_is_read_as_a_table(name, text):
     assert [x.fields for x in prompts(name)] == [{"tag": "sign"}, {"tag": "one"}]
 
 
-def test_a_list_of_prompts_with_no_other_column(caplog):
+def test_a_list_of_prompts_with_no_other_column():
     Path("a.json").write_text(json.dumps(PROMPTS, indent=1))
     Path("header.csv").write_text("\n".join(["prompt", *PROMPTS]))
     Path("bare.csv").write_text("\n".join(PROMPTS))
-    assert prompts("a.json") == prompts("header.csv") == prompts("bare.csv") == PROMPTS
-    assert "bare.csv: no header" in caplog.text
+    assert prompts("a.json") == prompts("header.csv") == PROMPTS
+    with pytest.raises(InputError, match=r"bare\.csv: no header.*a \.txt file"):
+        prompts("bare.csv")
 
 
 def test_a_column_of_another_name_must_be_named():

@@ -56,8 +56,10 @@ def test_bad_files_are_refused_by_place(name, text, message):
         read(name, text)
 
 
-def test_a_table_may_stand_in_a_markdown_fence():
-    assert read("p.csv", "```csv\nprompt,count\na cat,2\n```\n") == ["a cat"]
+@pytest.mark.parametrize("line", ["```", "prompt,count"])
+def test_a_markdown_fence_or_a_second_header_is_no_prompt(line):
+    with pytest.raises(InputError, match=r"line 3: .* no row"):
+        read("p.csv", f"prompt,count\na cat,2\n{line}\n")
 
 
 @reward(differentiable=True)

@@ -41,7 +41,7 @@ def test_commands_exist_and_parse(page, monkeypatch, tmp_path):
         if found := re.search(r"(?:\b(train|evaluate)\.py|^diffusion-rl (\w+))(.*)", line):
             arguments = _parser().parse_args([found[1] or found[2], *shlex.split(found[3])])
             if "config" in arguments:
-                load_config(arguments.config or arguments.file, arguments.set)
+                load_config(arguments.config or arguments.file, arguments.overrides)
         elif found := re.match(r"make ([\w-]+)", line):
             assert f"\n{found[1]}:" in Path("Makefile").read_text()
         elif found := re.match(r"python (?:-m ([\w.]+)|(\S+))", line):

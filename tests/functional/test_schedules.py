@@ -92,7 +92,7 @@ def test_a_perfect_model_keeps_the_marginals(name, level, stride, eta):
         schedule.transition(x0, schedule.add_noise(x0, noise, t), t, t_next, eta)
         for x0, noise in ((one, 0 * one), (0 * one, one))
     )
-    assert_close((of_x0.mean, torch.hypot(of_noise.mean, of_noise.std)), schedule.coefficients(t_next))
+    assert_close((of_x0.mean, torch.hypot(of_noise.mean, of_noise.std)), schedule.coefficients(t_next, of_x0.mean))
 
 
 @given(st.sampled_from(["leading", "trailing", "linspace"]), st.integers(1, 1000), st.integers(0, 1))
@@ -136,7 +136,7 @@ def test_flow_samplers_reach_the_data_distribution(eta):
     schedule, source = FlowSchedule(), torch.Generator().manual_seed(0)
     x, timesteps = torch.randn(1, 1, 200, 200, generator=source), schedule.sampling_timesteps(300)
     for t, t_next in zip(timesteps[:, None], timesteps[1:, None], strict=False):
-        alpha, sigma = schedule.coefficients(t)
+        alpha, sigma = schedule.coefficients(t, x)
         velocity = (sigma - alpha * 0.25) / (alpha**2 * 0.25 + sigma**2) * (x - 2 * alpha) - 2
         x = schedule.transition(velocity, x, t, t_next, eta).sample(torch.randn(x.shape, generator=source))
     assert (float(x.mean()), float(x.std())) == pytest.approx((2, 0.5), abs=0.012)
@@ -150,7 +150,7 @@ def test_cps_keeps_a_perfect_models_marginals_at_any_step_length(level, share, e
         schedule.transition(noise - x0, schedule.add_noise(x0, noise, t), t, share * t, eta)
         for x0, noise in ((one, 0 * one), (0 * one, one))
     )
-    assert_close((of_x0.mean, torch.hypot(of_noise.mean, of_noise.std)), schedule.coefficients(share * t))
+    assert_close((of_x0.mean, torch.hypot(of_noise.mean, of_noise.std)), schedule.coefficients(share * t, of_x0.mean))
     assert float(of_noise.std) == pytest.approx(share * level * math.sin(eta * math.pi / 2))
 
 

@@ -204,5 +204,5 @@ def test_the_fp16_loss_scale_rises_until_a_gradient_overflows():
     for _ in range(100):
         optimizer.backward(1e-5 * weight.half().float().sum())
         skipped += not optimizer.step(1e-3, loss_is_finite=True).was_applied
-    assert optimizer.scaler.get_scale() >= 2**16 * 4096
+    assert optimizer.loss_scale.scale >= 2**16 * 4096
     assert skipped <= 1

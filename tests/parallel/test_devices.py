@@ -1,5 +1,7 @@
 """The code that GPUs run: on meta tensors and in half precision here, and on CUDA where there is one."""
 
+from functools import partial
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -14,7 +16,7 @@ from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.parallel.strategy import Replicated
 from diffusion_rl.runs.checkpoints import Checkpoints
 from diffusion_rl.training import build as building
-from diffusion_rl.training import environment
+from diffusion_rl.training import environment, optimizer
 from diffusion_rl.training.optimizer import Optimizer
 from diffusion_rl.training.state import Ema
 from tests.support.helpers import build, column, first_batch, pairs, parse, train, with_sources
@@ -130,10 +132,7 @@ def test_what_trains_stays_fp32(make, kind, precision):
 
 
 def test_fp16_finds_its_loss_scale_and_then_trains_like_fp32(make, monkeypatch, caplog):
-    scaler = torch.amp.GradScaler
-    monkeypatch.setattr(
-        torch.amp, "GradScaler", lambda *a, **k: scaler(*a, init_scale=2.0**30, backoff_factor=0.25, **k)
-    )
+    monkeypatch.setattr(optimizer, "LossScale", partial(optimizer.LossScale, 2.0**26))
     raw = make("sft", "pixel", train={"max_steps": 10, "lr": 1e-30})
     half, full = train(raw, train={"precision": "fp16"}), train(raw, output_dir="full")
     assert column(half, "grad_norm")[:5] == [None] * 5

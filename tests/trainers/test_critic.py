@@ -45,7 +45,8 @@ def test_the_guide_and_then_the_weights_raise_the_reward(make, prediction):
 
 
 def test_a_higher_strength_moves_further_and_a_second_try_asks_for_nothing(make):
-    raw = steerable(make, trainer={"rewards": [{"type": "tests.plugins:recorded"}]})
+    reaching = {"max_steps": 12, "lr": 3e-3}  # or the optimiser's pace would limit the higher strengths
+    raw = steerable(make, trainer={"rewards": [{"type": "tests.plugins:recorded"}]}, train=reaching)
     gains = [gain(train(raw, trainer={"strength": 0.3}))]
     for strength in (1, 3, 9):
         second = {"strength": strength, "scores": "run"}

@@ -41,7 +41,7 @@ def test_validation_repeats_exactly_and_has_no_augmentation(make):
 def test_noise_options_reach_the_input_and_the_target(make, monkeypatch):
     def noises(**options):
         def record(schedule, output, sample, *rest):
-            alpha, sigma = schedule.coefficients(sample.t)
+            alpha, sigma = schedule.coefficients(sample.t, sample.x)
             seen.extend([sample.noise, (sample.x - alpha * sample.x0) / sigma])
             return output.mean((1, 2, 3))
 

@@ -45,7 +45,7 @@ def _scaled_recipe(config, share):
 
 
 def _count_partial_passes():
-    """A pass that stops at the critic's last features, or goes back from there, counts as its share of the arithmetic."""
+    """A pass that stops at the critic's last features, or goes back from there, counts as its share of a whole one."""
     of_pictures, of_pass = Features.of_pictures, Features.of_pass
 
     @lru_cache(1)

@@ -16,7 +16,7 @@ from diffusion_rl.models.families.patches import JOINT_ATTENTION, TIMESTEPS, Pat
 from diffusion_rl.models.inputs import Condition, Inputs
 from diffusion_rl.models.model import DiffusionModel, Family, Guidance
 from diffusion_rl.models.schedulers import sized_scheduler
-from diffusion_rl.models.source import Source
+from diffusion_rl.models.source import SingleFile, Source
 from diffusion_rl.models.text import ClipEncoder, T5Encoder
 
 _T5_TOKENS = 512
@@ -64,6 +64,8 @@ def load(source: Source, config: Sections) -> DiffusionModel:
         Guidance("embedded", 3.5) if transformer.config.guidance_embeds else Guidance("distilled", 1.0),
         (*JOINT_ATTENTION, "ff.net.0.proj", "ff.net.2", "ff_context.net.0.proj", "ff_context.net.2", *single_mlps),
     )
+    if isinstance(source, SingleFile) and source.is_guessed:
+        family = replace(family, editing_twin="black-forest-labs/FLUX.1-Kontext-dev")
     vae = Vae.load(source, transformer.config.in_channels // 4)
     return DiffusionModel(family, FluxTransformer(transformer), vae, conditioner, scheduler)
 
