@@ -24,8 +24,8 @@ SHAPES = json.loads(Path(__file__).with_name("shapes.json").read_text())
 STARTERS = [
     *("ddpo_aesthetic", "ddpo_aesthetic_fast", "ddpo_aesthetic_full", "ddpo_compressibility", "ddpo_alignment"),
     *("reward_backprop_aesthetic", "sft_lora", "sft_vpred", "dreambooth", "textual_inversion", "dpo_pickapic"),
-    *("critic_sd15", "critic_klein", "critic_klein_edit", "sft_kontext"),
-    *("rl_aesthetic", "sft_sdxl", "ddpo_sdxl", "ddpo_sd3", "nft_sd3"),
+    *("critic_sd15", "critic_sdxl", "critic_klein", "critic_klein_edit", "sft_kontext"),
+    *("rl_aesthetic", "rl_sdxl", "sft_sdxl", "ddpo_sdxl", "ddpo_sd3", "nft_sd3"),
     *(f"{kind}_{family}" for family in ("klein", "z_image", "flux", "qwen_image") for kind in ("rl", "sft")),
 ]
 _SHARED_FROM = 2e9
@@ -43,6 +43,9 @@ class RandomSource(Source):
 
     def scheduler(self):
         return SHAPES["parts"][self.index()["scheduler"]]
+
+    def config_of(self, component):
+        return SHAPES["parts"][self.index()[component]]
 
     def matrix_dtypes(self, kind, subfolder):
         return {"BF16"}

@@ -39,6 +39,7 @@ PRECISIONS = [Case("ddpo_aesthetic", precision) for precision in ("fp16", "bf16"
 FIRST = [
     *PRECISIONS,
     Case("critic_sd15"),
+    Case("critic_sdxl"),
     Case("critic_klein"),
     Case("critic_klein_edit"),
     Case("sft_kontext"),

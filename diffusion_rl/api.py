@@ -72,7 +72,7 @@ def train(
     """
     raw, objects = separate_rewards(load_config(config) if isinstance(config, str | Path) else config)
     with _naming_arguments(), plugins.holding(objects):
-        loaded = raw if isinstance(raw, Config) else validate(Config, raw, "config")
+        loaded = raw if isinstance(raw, Config) else validate(Config, raw, "config", is_new=True)
         with serving(loaded) as board:
             return training.train(loaded, board, resume=resume, overwrite=overwrite, allow_pipe=allow_pipe)
 

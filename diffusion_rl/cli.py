@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from diffusion_rl import limits
 from diffusion_rl.commands.evaluate import Evaluation
-from diffusion_rl.commands.preflight import check_files, check_has_config, check_model, check_run
+from diffusion_rl.commands.preflight import check_files, check_has_config, check_model, check_run, check_sampling
 from diffusion_rl.commands.resume import config_to_resume
-from diffusion_rl.config.loading import check_overwrites_what_it_names, describe_plan, load_config
+from diffusion_rl.config.loading import check_overwrites_what_it_names, describe_plan, is_our_schema, load_config
 from diffusion_rl.config.stage import Config
 from diffusion_rl.config.starters import describe_starters, starter_file
 from diffusion_rl.errors import InputError, RunError
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from diffusion_rl.commands.configless import Configless
 
 Request = TypeVar("Request")
+_CAPTIONER = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _BINDING = {"OMP_PROC_BIND": "spread", "OMP_PLACES": "cores"}
 
 
@@ -119,6 +120,19 @@ def _steer(args: argparse.Namespace) -> None:
     _run_configless(Steer(_request(SteerRequest, args), args.trial), args.trial)
 
 
+def _teach(args: argparse.Namespace) -> None:
+    from diffusion_rl.commands.teach import Teach, TeachRequest
+
+    _run_configless(Teach(_request(TeachRequest, args)), args.trial)
+
+
+def _merge(args: argparse.Namespace) -> None:
+    _start_torch()
+    from diffusion_rl.commands.merge import merge
+
+    print(merge(args.loras, args.scales, args.output))
+
+
 def _evaluate(args: argparse.Namespace) -> None:
     evaluation = _request(Evaluation, args)
     with redirect_stdout(sys.stderr):  # libraries print as they download
@@ -126,21 +140,21 @@ def _evaluate(args: argparse.Namespace) -> None:
         _start_torch(32 * 2**20 if args.run else 2**17)
         result = evaluation.scores()
     if os.environ.get("RANK", "0") == "0":
-        # JSON has no NaN, which is the standard error of one image.
-        result = {name: None if isinstance(x, float) and math.isnan(x) else x for name, x in result.items()}
-        print(json.dumps(result) if args.json else _table(result))
+        print(_as_json(result) if args.json else _table(result))
+
+
+def _as_json(result: dict[str, Any]) -> str:
+    """JSON has no NaN, which is the standard error of one image."""
+    return json.dumps({name: None if isinstance(x, float) and math.isnan(x) else x for name, x in result.items()})
 
 
 def _table(result: dict[str, Any]) -> str:
-    width = max(map(len, result)) + 2
-    lines = []
-    for name, value in result.items():
-        if name == "summary":
-            lines.append(f"\n{value}")
-            continue
-        text = f"{value:.6g}" if isinstance(value, float) else str(value)
-        lines.append(name.ljust(width) + text)
-    return "\n".join(lines)
+    from diffusion_rl.commands.evaluate_run import labelled_rows
+
+    rows = labelled_rows(result) if "summary" in result else result
+    width = max(map(len, rows)) + 2
+    lines = [name.ljust(width) + (f"{x:.6g}" if isinstance(x, float) else str(x)) for name, x in rows.items()]
+    return "\n".join([*lines, "", result["summary"]] if "summary" in result else lines)
 
 
 def _sample(args: argparse.Namespace) -> None:
@@ -148,6 +162,7 @@ def _sample(args: argparse.Namespace) -> None:
     if not Path(args.source).is_file() and (is_among_runs or args.steps or Path(args.source).is_dir()):
         check_run(Path(args.source), args.steps)
     check_model(args.source, "SOURCE")
+    check_sampling(args.prompts, args.count, len(args.images))
     _start_torch()
     from diffusion_rl.commands.sample import SampleRequest, sample
 
@@ -169,13 +184,16 @@ def _validate(args: argparse.Namespace) -> None:
             load_config(path)
             print(f"{path}: ok")
         except InputError as error:
-            problems.append(str(error))
+            if is_our_schema(path):
+                print(f"{path}: the configs' schema, which is passed over")
+            else:
+                problems.append(str(error))
     if problems:
         raise InputError("\nerror: ".join(problems))
 
 
 def _starter(args: argparse.Namespace) -> None:
-    print(starter_file(args.name).read_text("utf-8").rstrip() if args.name else describe_starters())
+    print(starter_file(args.name).read_text("utf-8").rstrip() if args.name else describe_starters(args.all))
 
 
 def _schema(_: argparse.Namespace) -> None:
@@ -240,7 +258,7 @@ def _parser() -> argparse.ArgumentParser:
     many: dict[str, Any] = {"action": "append", "default": []}
     overrides: dict[str, Any] = many | {"dest": "overrides"}
     add = command(_steer, "Steer a model by your clicks, by a sentence or by example pictures. It needs no config.")
-    add("model", type=os.path.expanduser, metavar="MODEL", help="a hub id, a folder or a .safetensors file")
+    add("model", type=os.path.expanduser, metavar="MODEL", help="a hub id, a folder, a .safetensors file or a run")
     add("--prompt", **many, dest="prompts", metavar="TEXT", help="what the model draws; may be repeated")
     add("--towards", metavar="TEXT", help="a sentence that the pictures should come to match")
     add("--liked", type=_path, metavar="DIR", help="pictures to move towards")
@@ -254,6 +272,22 @@ def _parser() -> argparse.ArgumentParser:
     add("--output", type=_path, metavar="DIR", help="the run folder (default: a new one in runs)")
     add("--set", **overrides, metavar="KEY.PATH=VALUE", help="change a key of the config, such as trainer.strength")
     add("--trial", action="store_true", help="take a few updates in a scratch folder, and print their memory and time")
+
+    add = command(_teach, "Teach a model one subject or style from a folder of pictures. It needs no config.")
+    add("model", type=os.path.expanduser, metavar="MODEL", help="a hub id, a folder, a .safetensors file or a run")
+    add("folder", type=_path, metavar="FOLDER", help="the pictures, with captions or without")
+    add("--word", required=True, help="a rare word that will call it up, such as ohwx")
+    add("--kind", metavar="TEXT", help="what the subject is, such as dog")
+    add("--style", action="store_true", help="the pictures share a style, and no subject")
+    add("--captioner", nargs="?", const=_CAPTIONER, metavar="MODEL", help="describe the pictures that have no caption")
+    add("--output", type=_path, metavar="DIR", help="the run folder (default: a new one in runs)")
+    add("--set", **overrides, metavar="KEY.PATH=VALUE", help="change a key of the config, such as train.max_steps")
+    add("--trial", action="store_true", help="take a few updates in a scratch folder, and print their memory and time")
+
+    add = command(_merge, "Join LoRAs into one that is exactly their sum.")
+    add("loras", nargs="+", type=_path, metavar="LORA", help="an export, a run or a LoRA file")
+    add("--scale", type=_list_of(_scale), dest="scales", default=[], metavar="S,S", help="one for each (default: 1)")
+    add("--output", required=True, type=_path, metavar="DIR", help="a folder that holds no export yet")
 
     add = command(_train, "Train from a config.")
     add("file", nargs="?", metavar="FILE", help="a JSON or YAML file, or the name of a starter config")
@@ -328,7 +362,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--output", type=_path, metavar="FILE", help="default: the run's report.html, or comparison.html for several")
 
     command(_validate, "Check configs, without opening what they name.")("files", nargs="+", metavar="FILE")
-    command(_starter, "Print a starter config to edit, or list them all.")("name", nargs="?", metavar="NAME")
+    add = command(_starter, "Print a starter config to edit, or list the main ones.")
+    add("name", nargs="?", metavar="NAME")
+    add("--all", action="store_true", help="list every starter")
     command(_schema, "Print the config's JSON Schema.")
     command(_convert, "Print a DALLE2-pytorch decoder config as ours.")("file", type=_path)
     return parser

@@ -85,22 +85,52 @@ def _add_to_report(run: RunFolder, scores: dict[str, Any]) -> None:
             report([run.path])
 
 
+def _change(difference: float, stderr: float) -> str:
+    if not math.isfinite(difference + stderr):
+        return "could not be measured"
+    change = ("higher" if difference > 0 else "lower") if abs(difference) > 2 * stderr else "not clearly different"
+    return f"is {change} ({difference:+.3g} ± {stderr:.2g})"
+
+
 def _summary(scores: dict[str, Any], start_name: str) -> str:
     findings = []
     gains = {name: gain for name, gain in scores.items() if name.startswith("reward_gain/")}
     for name, gain in ({"reward_gain": scores["reward_gain"]} if "reward_gain" in scores else gains).items():
         stderr = scores[name.replace("reward_gain", "reward_gain_stderr")]
-        change = ("higher" if gain > 0 else "lower") if abs(gain) > 2 * stderr else "not clearly different"
-        findings.append(f"{name.partition('/')[2] or 'the reward'} is {change} ({gain:+.3g} ± {stderr:.2g})")
-    for metric, label in (("kid_mean", "KID"), ("fid", "FID")):
-        if f"start_against_real/{metric}" in scores:
-            before, after = (scores[f"{side}_against_real/{metric}"] for side in ("start", "result"))
-            findings.append(f"the {label} from real pictures went from {before:.4g} to {after:.4g}")
-            break
+        findings.append(f"{name.partition('/')[2] or 'the reward'} {_change(gain, stderr)}")
+    if "start_against_real/kid_mean" in scores:  # FID has no error, so no change is claimed for it
+        before, after = (scores[f"{side}_against_real/kid_mean"] for side in ("start", "result"))
+        stderr = math.hypot(*(scores[f"{side}_against_real/kid_std"] for side in ("start", "result")))
+        findings.append(f"the KID from real pictures {_change(after - before, stderr)}")
     if "drift" not in scores:
         return "There is no starting model here to compare with."
     findings.append(f"the pictures have drifted by {scores['drift']:.2f}, where a new seed is 1")
     return f"Against {start_name}, {', and '.join(findings)}."
+
+
+def labelled_rows(scores: dict[str, Any]) -> dict[str, str]:
+    """The main figures for a person to read."""
+
+    def figure(name: str, error: str = "") -> str:
+        if not math.isfinite(scores[name]):
+            return "not measured"
+        return f"{scores[name]:.4g}" + (f" ± {scores[error]:.2g}" if math.isfinite(scores.get(error, math.nan)) else "")
+
+    rows = {"Pictures drawn": f"{scores['fake_samples']}, in {scores['sampler']}"}
+    for name in (name for name in scores if name.partition("/")[0] == "reward"):
+        start = f"{figure(f'start/{name}')} before, and " if f"start/{name}" in scores else ""
+        rows[name.replace("reward", "Reward", 1).replace("/", " ", 1)] = start + figure(name) + (start and " after")
+    comparisons = {"start_against_real/": "the start and real pictures", "result_against_real/": "it and real pictures"}
+    if scores["against"] != "real images":
+        comparisons[""] = "it and the start"
+    for prefix, between in comparisons.items():
+        for metric, label in (("kid_mean", "KID"), ("fid", "FID"), ("lpips", "LPIPS")):
+            if prefix + metric in scores:
+                error = f"{prefix}kid_std" if label == "KID" else ""
+                rows[f"{label} between {between}"] = figure(prefix + metric, error)
+    others = {"drift": "Drift (a new seed is 1)", "variety": "Variety (the start's is 1)", "is_mean": "Inception Score"}
+    rows |= {label: figure(name) for name, label in others.items() if name in scores}
+    return rows | {name.capitalize(): scores[name] for name in ("extractor", "note") if name in scores}
 
 
 def _evaluate_checkpoint(request: EvaluationRequest, parallel: Parallel) -> dict[str, Any]:

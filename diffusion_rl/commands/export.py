@@ -1,7 +1,6 @@
 """`diffusion-rl export`: any kept checkpoint of a run, or a blend of it with its start, as an export folder."""
 
 import os
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import starmap, zip_longest
@@ -9,13 +8,12 @@ from pathlib import Path
 from typing import Literal
 
 from diffusion_rl import redaction
-from diffusion_rl.config.base import EXPORT_MANIFEST
 from diffusion_rl.config.loading import load_config, overridden
 from diffusion_rl.config.public import remember_origin
 from diffusion_rl.config.stage import Config, as_json
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.probe import draw_previews
-from diffusion_rl.io.files import files_under, scratch
+from diffusion_rl.io.files import files_under, rename, scratch
 from diffusion_rl.io.hub import check_repository_name, upload
 from diffusion_rl.io.images import enlarged
 from diffusion_rl.models.inputs import Inputs
@@ -70,7 +68,7 @@ def export(request: ExportRequest) -> str:
     with launched() as parallel, explained_failures():
         checkpoint = chosen_checkpoint(request.run, request.step)
         run = RunFolder(checkpoint.path.resolve().parents[1])
-        _check_output(request.output)
+        check_output(request.output)
         _check_is_outside_the_data(request.output, RunFolder(request.run), checkpoint)
         files = _write(request, checkpoint, run, parallel)
     log.info("exported step %d to %s", checkpoint.step, request.output)
@@ -81,7 +79,7 @@ def export(request: ExportRequest) -> str:
     )
 
 
-def _check_output(output: Path) -> None:
+def check_output(output: Path) -> None:
     """The folder may hold other files, but none that an export would replace or that would be taken for its own."""
     if any(part.is_file() for part in (output, *output.parents)):
         raise InputError(f"--output {output}: this must be a folder, and a file is in its way")
@@ -124,11 +122,11 @@ def _write(request: ExportRequest, checkpoint: Checkpoint, run: RunFolder, paral
 
     _make_folder(request.output)
     with scratch(request.output / "export") as partial:
-        write_export(partial, config, model, delta, checkpoint.step, raw, request.scale)
+        write_export(partial, run, config, model, delta, checkpoint.step, raw, request.scale)
         write_card(partial, config, model, delta, metrics, samples)
         remember_origin(partial, as_json(config))
-        _check_output(request.output)  # again, because writing may have taken minutes
-        return _move_in(partial, request.output)
+        check_output(request.output)  # again, because writing may have taken minutes
+        return move_in(partial, request.output)
 
 
 def _overridden(config: Config, overrides: Sequence[str]) -> Config:
@@ -181,11 +179,12 @@ def _make_folder(output: Path) -> None:
         raise InputError(f"--output {output}: cannot write in this folder")
 
 
-def _move_in(partial: Path, output: Path) -> list[str]:
+def move_in(partial: Path, output: Path) -> list[str]:
     names = []
+    usual_mode = partial.stat().st_mode & 0o666
     for file in files_under(partial):
-        shutil.copymode(partial / EXPORT_MANIFEST, file)  # safetensors makes files that only their owner can read
+        file.chmod(usual_mode)  # safetensors makes files that only their owner can read
         names.append(file.relative_to(partial).as_posix())
     for entry in sorted(partial.iterdir(), key=layout.is_index):  # the manifest comes last, and marks it complete
-        entry.rename(output / entry.name)
+        rename(entry, output / entry.name)
     return names

@@ -4,9 +4,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from diffusion_rl import limits
 from diffusion_rl.config.base import is_safetensors, locations
 from diffusion_rl.config.stage import Config
 from diffusion_rl.errors import InputError
+from diffusion_rl.io.text import check_prompt
 from diffusion_rl.runs.layout import CHECKPOINT_INDEX, json_object
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -37,6 +39,13 @@ def check_files(config: Config) -> None:
         is_own = Path(config.load.path).resolve() == Path(config.output_dir).resolve()
         if not (is_own or Path(config.load.path).exists()):
             raise InputError(f"load.path: {config.load.path} does not exist")
+
+
+def check_sampling(prompts: Sequence[str], count: int | None, pictures: int) -> None:
+    for prompt in prompts:
+        check_prompt(prompt, "--prompt")
+    if count and not 0 < count * max(1, len(prompts)) * max(1, pictures) <= limits.IMAGES:
+        raise InputError(f"--count {count}: from 1 to {limits.IMAGES:,} images can be drawn in all")
 
 
 def check_run(path: Path, steps: Sequence[int | str] = ()) -> None:

@@ -18,6 +18,8 @@ def config_to_resume(run: Path, step: int | None, output: Path | None, overrides
     """With a `step` and an `output`, a new run goes on from that step, and the old one stays as it is."""
     if (step is None) != (output is None):
         raise InputError("--from and --output go together: they start a new run from an earlier step")
+    if any(assignment.partition("=")[0].strip() == "output_dir" for assignment in overrides):
+        raise InputError("--set output_dir: a run goes on in its own folder; --from STEP --output DIR starts another")
     check_has_config(run)
     if step is None or output is None:
         return _with_inputs_found(load_config(run / "config.json", overrides), run)

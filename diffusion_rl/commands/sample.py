@@ -12,9 +12,12 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
+from diffusion_rl import redaction
+from diffusion_rl.commands.preflight import check_sampling
 from diffusion_rl.config.base import ELSEWHERE, locations
 from diffusion_rl.config.data import PromptsConfig
 from diffusion_rl.config.loading import overridden, validate
+from diffusion_rl.config.sections import SampleConfig
 from diffusion_rl.config.stage import Config
 from diffusion_rl.data.examples import Example, ExampleLoader
 from diffusion_rl.data.images import Buckets
@@ -25,13 +28,16 @@ from diffusion_rl.data.sources import read_source
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import generators_for
-from diffusion_rl.io.images import Size, grid, labelled, save_png, to_pil
+from diffusion_rl.io.images import Size, grid, headed, labelled, save_png, to_pil
+from diffusion_rl.io.messages import Counter
 from diffusion_rl.io.pictures import decode_image
 from diffusion_rl.io.text import clean_line
 from diffusion_rl.models.editing import source_images, source_of, with_source
+from diffusion_rl.models.few_steps import with_distillation
 from diffusion_rl.models.inputs import Inputs
-from diffusion_rl.models.loading import check_base, fitted_to_model, load_model
+from diffusion_rl.models.loading import check_base, load_model, open_source
 from diffusion_rl.models.model import DiffusionModel
+from diffusion_rl.models.presets import quantization_for
 from diffusion_rl.models.sampler import check_settings, generate
 from diffusion_rl.models.source import INDEX
 from diffusion_rl.models.vision import load_vision
@@ -43,9 +49,19 @@ from diffusion_rl.training.build import place_model
 from diffusion_rl.training.environment import explained_failures, launched
 
 _OTHER_BASE = ("model.pretrained", "model.config", "model.vae", "model.loras")
-_SETTABLE = ("sample", *_OTHER_BASE, "model.quantize", "model.tile_vae", "train.precision")
+_SETTABLE = (
+    "sample",
+    *_OTHER_BASE,
+    "model.few_steps",
+    "model.quantize",
+    "model.tile_vae",
+    "scheduler.shift",
+    "train.precision",
+)
 _USUAL_IMAGES = 8
-_GRID_IMAGES = 64
+_GRID_IMAGES, _COMPARED_IMAGES = 64, 12
+
+log = redaction.logger(__name__)
 
 
 @dataclass(frozen=True)
@@ -71,42 +87,46 @@ def sample(request: SampleRequest, output: Path | None) -> tuple[list[Image], Pa
 
     Returns the images, unless they were written, and the grid's path.
     """
+    check_sampling(request.prompts, request.count, len(request.images))
     if request.encoder and not request.images:
         raise InputError("--encoder needs --image")
     if output and output.is_file():
         raise InputError(f"--output {output}: this is a file, not a folder")
     with launched() as parallel, explained_failures():
         result, variants = _open(request)
-        as_evaluated = result.config.model_copy(update={"sample": result.config.evaluation_sample})
-        config = overridden(as_evaluated, request.overrides, _SETTABLE, "sampling")
+        config = _sampling_config(result, request, parallel)
+        log.info("loading %s", config.model.pretrained or request.source)
         model = load_model(config)
-        if not any(assignment.startswith(_OTHER_BASE) for assignment in request.overrides):
+        if not any(assignment.startswith((*_OTHER_BASE, "scheduler.")) for assignment in request.overrides):
             check_base(result.fingerprints, model, request.source)
         check_settings(model, config.sample)
         deltas = [variant.delta(model) for variant in variants]
 
         number = _next_number(output) if output else 0
         images: list[Image] = []
-        rows: dict[str, Image] = {}
+        rows: dict[str, list[Tensor]] = {}
         for variant, ready in zip(variants, _with_each(deltas, model, config, parallel), strict=True):
             sources = _inputs(ready, config, request)
             count = request.count or max(1, _USUAL_IMAGES // len(sources))
+            most_shown = _GRID_IMAGES if len(variants) == 1 else _COMPARED_IMAGES
+            shown_of_each = min(count, max(1, most_shown // len(sources)))
             drawn = _draw(ready, config, sources[[row for row in range(len(sources)) for _ in range(count)]], request)
             shown = []
             for row, (pixels, image) in enumerate(drawn):
                 image.info.update(variant.notes.items())
-                if row < _GRID_IMAGES:
+                if row % count < shown_of_each:
                     shown.append(pixels)
                 if output:
                     _write(image, output / f"{number:04}-{len(rows) * count * len(sources) + row:03}.png")
                 else:
                     images.append(image)
-            label = ", ".join(f"{name} {value}" for name, value in variant.notes.items())
-            rows[label] = _grid(shown, sources, count)
+            rows[", ".join(f"{name} {value}" for name, value in variant.notes.items())] = shown
     if output is None:
         return images, None
+    if shown_of_each < count:
+        log.info("the grid shows the first %d of each prompt's %d pictures", shown_of_each, count)
     path = output / f"{number:04}-grid.png"
-    save_png(rows[""] if "" in rows else labelled(rows), path)
+    save_png(_grid(rows, sources, shown_of_each), path)
     return [], path
 
 
@@ -119,7 +139,7 @@ def _open(request: SampleRequest) -> tuple[Result, list[_Variant]]:
         if request.scales:
             raise InputError(f"--scale has no effect, because {path} is a base model")
         raw = {"model": {"pretrained": request.source}, "trainer": {"type": "sft"}, "data": {"type": "shapes"}}
-        config = fitted_to_model(validate(Config, raw, request.source))
+        config = validate(Config, raw, request.source)
         return Result(config, lambda _model: {}, {}), [_Variant({}, lambda _model: {})]
 
     result = open_result(path)
@@ -136,6 +156,29 @@ def _open(request: SampleRequest) -> tuple[Result, list[_Variant]]:
             checkpoint = result_checkpoint(path) if step is None else chosen_checkpoint(path, step)
             variants.append(_Variant(notes, partial(delta_at, checkpoint, strength)))
     return result, variants
+
+
+def _sampling_config(result: Result, request: SampleRequest, parallel: Parallel) -> Config:
+    """The evaluation's sampler, with the overrides. Another base model gets its own sampler and steps."""
+    config, overrides = result.config, request.overrides
+    sample = config.evaluation_sample
+    if any(assignment.startswith("sample.timesteps") for assignment in overrides):
+        sample = SampleConfig(**sample.model_dump(exclude={"steps", "timesteps"}, exclude_unset=True))
+    config = overridden(config.model_copy(update={"sample": sample}), overrides, _SETTABLE, "sampling")
+    if not config.model.pretrained:
+        return config
+    source = open_source(config.model)
+    is_settled = any(assignment.startswith("model.few_steps") for assignment in overrides)
+    if not (is_settled or result.config.model.few_steps) and any(own.startswith(_OTHER_BASE) for own in overrides):
+        config = config.model_copy(update={"model": config.model.model_copy(update={"few_steps": None})})
+    config = with_distillation(config, source)
+    if config.model.few_steps and not result.config.model.few_steps and not config.sample.timesteps:
+        own = config.sample.model_copy(update={"steps": config.model.few_steps, "guidance_scale": None})
+        config = overridden(config.model_copy(update={"sample": own}), overrides, _SETTABLE, "sampling")
+    if result.config.model.few_steps is None and not any(own.startswith("model.quantize") for own in overrides):
+        quantize = quantization_for(source, parallel.device)
+        config = config.model_copy(update={"model": config.model.model_copy(update={"quantize": quantize})})
+    return config
 
 
 def _scaled_export(export: Path, source: DeltaSource, scale: float, model: DiffusionModel) -> Weights:
@@ -200,8 +243,11 @@ def _edit_inputs(model: DiffusionModel, request: SampleRequest) -> Inputs:
 def _draw(
     model: DiffusionModel, config: Config, inputs: Inputs, request: SampleRequest
 ) -> Iterator[tuple[Tensor, Image]]:
+    log.info("drawing %d pictures in %d steps", len(inputs), config.sample.steps)
+    counter = Counter("pictures", len(inputs))
     for rows in chunks(range(len(inputs)), config.sample.batch_size):
         drawn = generate(model, config.sample, inputs[rows], generators_for(rows, request.seed, "preview"))
+        counter.add(len(rows))
         for row, pixels, image in zip(rows, drawn, to_pil(drawn), strict=True):
             image.info |= {"prompt": str(inputs.prompts[row]), "seed": str(request.seed), "number": str(row)}
             yield pixels, image
@@ -214,12 +260,18 @@ def _write(image: Image, path: Path) -> None:
         path.with_suffix(".txt").write_text(prompt + "\n", encoding="utf-8")
 
 
-def _grid(shown: list[Tensor], sources: Inputs, count: int) -> Image:
+def _grid(rows: dict[str, list[Tensor]], sources: Inputs, count: int) -> Image:
+    """Steps and scales are rows, so that the pictures of one seed stand in one column, under their prompt."""
     given = source_images(sources.prompts) if source_of(sources.prompts[0]) else sources.images
-    if given is None or len(shown) < count * len(sources):
-        return grid(torch.stack(shown), min(8, len(shown)))
-    rows = zip(given, chunks(shown, count), strict=True)  # each starts with its source
-    return grid(torch.stack([image for source, own in rows for image in (source, *own)]), count + 1)
+    if "" in rows and given is None:
+        return grid(torch.stack(rows[""]))
+    if "" in rows and given is not None:  # each row starts with its source
+        own_rows = zip(given, chunks(rows[""], count), strict=True)
+        return grid(torch.stack([image for source, own in own_rows for image in (source, *own)]), count + 1)
+    if given is not None:
+        rows = {"source": list(given.repeat_interleave(count, 0))} | rows
+    sheet = labelled({label: grid(torch.stack(row), len(row)) for label, row in rows.items()})
+    return headed(sheet, sources.prompts)
 
 
 def _next_number(folder: Path) -> int:

@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from diffusion_rl.commands.configless import Configless, free_folder
 from diffusion_rl.config.stage import merge
 from diffusion_rl.critic.store import rounds_of
 from diffusion_rl.errors import InputError
+from diffusion_rl.runs.lineage import trainings_in, trigger_words
+
+if TYPE_CHECKING:
+    from diffusion_rl.models.source import Source
 
 _SENTENCE_MODEL = "google/siglip-base-patch16-224"
 
@@ -41,19 +45,23 @@ class Steer(Configless):
             own["data"] = {"type": "prompts", "prompts": list(request.prompts)}
         super().__init__(request.model, request.output or free_folder(request.model, "steered"), own, request.overrides)
 
-    def fitted(self) -> dict[str, Any]:
-        from diffusion_rl.models.presets import steering_preset
-
-        preset = steering_preset(self.source(), self.first.model)
-        settings = preset.settings
+    def fitted(self, source: "Source", preset: dict[str, Any]) -> dict[str, Any]:
+        settings = preset
         if self.first.page:  # so that the very next round follows the first clicks
             settings = merge(settings, {"trainer": {"first_scores": 16}})
-        if not preset.reads_text or self.first.data or (self.first.page and not self.is_trial):
+        if not source.has("text_encoder") or self.first.data:
             return settings
-        prompts = self._known_prompts() or (["a picture"] if self.first.page else [])
+        if self.first.page and not (self.is_trial or self._taught_prompts()):  # they are typed there
+            return settings
+        prompts = self._known_prompts() or self._taught_prompts() or (["a picture"] if self.first.page else [])
         if not prompts:
             raise InputError(f'{self.request.model} draws from text, so give --prompt, such as --prompt "a bag"')
         return settings | {"data": {"type": "prompts", "prompts": prompts}}
+
+    def _taught_prompts(self) -> list[str]:
+        """Those that call up what the run that this one goes on from has learned."""
+        load = self.first.load
+        return trigger_words(trainings_in(Path(load.path))) if load and load.path else []
 
     def _known_prompts(self) -> list[str]:
         """Those of the pictures that have scores already."""

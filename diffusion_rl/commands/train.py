@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pydantic_core import PydanticSerializationError
@@ -15,7 +15,7 @@ from diffusion_rl import plugins, redaction
 from diffusion_rl.config.loading import check_process_count
 from diffusion_rl.config.model import CascadeArchitecture
 from diffusion_rl.config.stage import Config, Stage, as_json
-from diffusion_rl.errors import ChangedError, InputError, RewardError
+from diffusion_rl.errors import ChangedError, InputError, OutOfMemory, RewardError, RunError, is_out_of_memory
 from diffusion_rl.evaluation.probe import draw_previews
 from diffusion_rl.io.files import remove_leftovers
 from diffusion_rl.io.images import enlarged
@@ -23,21 +23,32 @@ from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.weights.delta import DeltaSource, Weights
 from diffusion_rl.page.board import Board
 from diffusion_rl.page.worker import Worker, open_board
+from diffusion_rl.parallel.launch import check_is_launched_together, memory_of
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.parallel.strategy import Parallel, Replicated
 from diffusion_rl.redaction import remember_secrets
+from diffusion_rl.runs.answers import answers_of_stage
 from diffusion_rl.runs.changes import check_finished_stage
+from diffusion_rl.runs.checkpoints import Checkpoint
 from diffusion_rl.runs.export.card import open_card_with
 from diffusion_rl.runs.export.files import read_manifest
 from diffusion_rl.runs.folder import RunFolder, record_plugin_folders, training_plugin_folders
 from diffusion_rl.runs.history import History
 from diffusion_rl.runs.inputs import check_inputs, check_unredacted, run_folders
+from diffusion_rl.runs.lineage import trainings_in, trigger_words
 from diffusion_rl.runs.previews import before_and_after, read_samples
 from diffusion_rl.runs.report.pages import write_report
 from diffusion_rl.runs.results import open_result
 from diffusion_rl.runs.resume import RemainingWork, remaining_work
 from diffusion_rl.training.build import base_model, check_commands
 from diffusion_rl.training.environment import explained_failures, launched
+from diffusion_rl.training.memory import (
+    agree_on_shortage,
+    next_thing_to_try,
+    remember,
+    with_remembered_savings,
+    with_saving,
+)
 from diffusion_rl.training.stage import StageRun
 
 log = redaction.logger(__name__)
@@ -67,6 +78,7 @@ def train(
 
 
 def check_may_start(config: Config, parallel: Parallel, allow_pipe: bool) -> None:
+    check_is_launched_together(parallel.processes)
     remember_secrets(_json_values(config))
     check_unredacted(config)
     for stage in config.resolved_stages():
@@ -105,15 +117,49 @@ def run_stages(
     for stage in work.stages:
         if board and stage.page:
             open_board(board, stage)
-        run = StageRun(stage, handed_on, checkpoint, parallel)
+        fitted = stage if overwrite else with_remembered_savings(stage, memory_of(parallel.device))
+        run: StageRun | None = StageRun(fitted, handed_on, checkpoint, parallel)
         if parallel.processes.is_main and stage is work.stages[0]:
             _open_folder(config, overwrite)
-        run_stage(run)
+        while run and (retry := _attempt(run, run_stage)):
+            run = None
+            _free_networks()
+            run = StageRun(retry.stage, handed_on, retry.checkpoint, parallel)
         if stage is not work.stages[-1]:
             del run
             _free_networks()
             handed_on = open_result(Path(stage.output_dir)).delta
             checkpoint = None
+
+
+class _Retry(NamedTuple):
+    stage: Stage
+    checkpoint: Checkpoint | None
+
+
+def _attempt(run: StageRun, run_stage: Callable[[StageRun], None]) -> _Retry | None:
+    """If memory runs out, return how to go on with less. Resuming is exact, so the result stays the same."""
+    try:
+        run_stage(run)
+        return None
+    except OutOfMemory as error:
+        in_a_micro_batch, outcome = error.in_a_micro_batch, error.outcome
+    except Exception as error:
+        if not is_out_of_memory(error) or run.parallel.is_broken:
+            raise
+        in_a_micro_batch = agree_on_shortage(error, run.processes).in_a_micro_batch
+        outcome = "Earlier checkpoints are intact"
+    saving = next(iter(run.savings(in_a_micro_batch)), None)
+    if saving is None:
+        raise RunError(
+            f"out of memory, even with the smallest batches and gradient checkpointing. {outcome}, if you can free "
+            f"some. Otherwise try a new run with {next_thing_to_try(run.config)}"
+        )
+    log.info("out of memory, so the run goes on with %s, which leaves its result as it is", saving)
+    if run.processes.is_main:
+        remember(run.folder, saving, memory_of(run.parallel.device))
+    run.processes.wait()
+    return _Retry(with_saving(run.config, saving), run.recorder.latest_saved() or run.checkpoint)
 
 
 def _check_finished_stages(work: RemainingWork, parallel: Parallel) -> None:
@@ -180,6 +226,10 @@ def _open_folder(config: Config, overwrite: bool) -> None:
     folder.write_config(as_json(config))
     record_plugin_folders(folder, plugin_folders)
     folder.write_notes({"working_folder": os.getcwd(), "evaluated": None})
+    if config.load and config.load.path and "loaded_trainings" not in folder.read_notes():
+        trainings = trainings_in(Path(config.load.path))
+        earlier = trainings[:-1] if config.load.resume else trainings  # whose last is this very one
+        folder.write_notes({"loaded_trainings": [training._asdict() for training in earlier]})
 
 
 def _finish(config: Config, parallel: Parallel) -> None:
@@ -200,14 +250,17 @@ def _finish(config: Config, parallel: Parallel) -> None:
     for stage in stages:
         own = RunFolder(stage.output_dir)
         prefix = f"{stage.name}: " if stage.name else ""
-        facts, alarms = History(own).summary()
-        for line in (*facts, *alarms):
+        history = History(own)
+        facts, alarms = history.summary()
+        for line in (*(answer.text for answer in answers_of_stage(history)), *facts, *alarms):
             log.info("%s%s", prefix, line)
         if own.comparison.exists():
             log.info("%sBefore and after: %s", prefix, own.comparison)
     if config.stages and folder.comparison.exists():
         log.info("The whole run, before and after: %s", folder.comparison)
     log.info("Export: %s\nReport: %s", folder.export, folder.report)
+    if words := trigger_words(trainings_in(folder.export)):
+        log.info("Prompt: %s", ", ".join(words))
 
 
 def _draw_whole_run(last: Stage, folder: RunFolder, parallel: Parallel) -> bool:

@@ -161,6 +161,8 @@ def _peak_bytes(device: torch.device, processes: Processes) -> int:
     """On a GPU, it is what torch's allocator took since the last stage. The driver needs some hundred MiB more."""
     if device.type == "cuda":
         own = torch.cuda.max_memory_reserved(device)
+    elif device.type == "mps":
+        own = torch.mps.driver_allocated_memory()
     elif sys.platform == "win32":
         import psutil
 

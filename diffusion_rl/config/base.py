@@ -1,18 +1,30 @@
 """What every section of the config shares."""
 
 import os
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field, StringConstraints, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    StringConstraints,
+    ValidationInfo,
+    model_validator,
+)
 
 from diffusion_rl import limits
-from diffusion_rl.config.parsing import whole_numbers
+from diffusion_rl.config.parsing import BACKSLASH_ADVICE, whole_numbers
 from diffusion_rl.errors import InputError
-from diffusion_rl.io.text import clean_line
+from diffusion_rl.io.text import check_prompt, clean_line
 from diffusion_rl.trees import key_names, leaves
 
 REQUIRED: Any = ...
+SECTION = "<section>"
+"""In a validator's message, this stands for the path of its section."""
 PLUGIN = "package.module:name"
 
 Off = Literal[False]
@@ -27,9 +39,20 @@ NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Name = Annotated[str, StringConstraints(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
 Reference = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][\w.]*:[A-Za-z_]\w*$")]
-Prompt = Annotated[
-    str, StringConstraints(max_length=limits.TEXT_CHARACTERS), AfterValidator(lambda text: clean_line(text, "prompt"))
-]
+
+
+def _is_new(info: ValidationInfo) -> bool:
+    """Whether a user has just written the config. One that a run stored is not held to later checks."""
+    return bool(info.context and info.context.get("is_new"))
+
+
+def _prompt(text: str, info: ValidationInfo) -> str:
+    if _is_new(info):
+        check_prompt(text, "in this prompt")
+    return clean_line(text, "prompt")
+
+
+Prompt = Annotated[str, StringConstraints(max_length=limits.TEXT_CHARACTERS), AfterValidator(_prompt)]
 Prompts = Annotated[list[Prompt], Field(min_length=1)]
 
 EXPORT_MANIFEST = "diffusion_rl.json"
@@ -57,7 +80,9 @@ class Section(BaseModel):
     def at_most_one(self, *names: str) -> None:
         given = [name for name in names if getattr(self, name) is not None]
         if len(given) > 1:
-            raise ValueError(f"{' and '.join(given)} exclude each other; keep one")
+            raise ValueError(
+                f"{' and '.join(given)} exclude each other; keep one, as with --set {SECTION}.{given[-1]}=null"
+            )
 
     def exactly_one(self, *names: str) -> None:
         self.at_most_one(*names)
@@ -128,7 +153,9 @@ class Place(str):
 
 
 def located(**role: Any) -> AfterValidator:
-    def place(text: str) -> Place:
+    def place(text: str, info: ValidationInfo) -> Place:
+        if _is_new(info) and re.search(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", text):
+            raise ValueError(f"has a control character; {BACKSLASH_ADVICE}")
         found = Place(os.path.expanduser(text))
         found.role = Role(**role)
         return found

@@ -146,6 +146,9 @@ class ImagesConfig(DataSection):
     caption: Prompt | None = key(None, "One caption for every image, in place of their own.")
     preprocessing: list[Transform] = key([], "Applied in order, before the fit to the model's size.")
     buckets: bool = key(False, "Keep each picture's aspect ratio, at about the area of the model's size.")
+    crop_sources: bool = key(
+        False, "For editing: crop a source to its result's shape. Default: stretch it by up to 7%, and refuse others."
+    )
     splits: Splits | None = key(None, "Hold data out. Default: train on all of it.")
     validation_samples: Images = key(256, "Most samples that the validation loss uses.")
     shuffle: bool = key(True, "Give each epoch its own seeded order.")

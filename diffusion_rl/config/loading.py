@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -22,10 +23,10 @@ _SAVED_CONFIGS = ("config.json", "steer.json", "teach.json")
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def validate(model: type[Model], raw: Any, source: str, prefix: str = "") -> Model:
-    """Validate `raw`, or raise InputError with one line for each problem."""
+def validate(model: type[Model], raw: Any, source: str, prefix: str = "", is_new: bool = False) -> Model:
+    """Validate `raw`, or raise InputError with one line for each problem. Unless it `is_new`, a run stored it."""
     try:
-        return model.model_validate(raw)
+        return model.model_validate(raw, context={"is_new": is_new})
     except ValidationError as error:
         raise InputError("\n".join(f"{source}: {line}" for line in explain(error, raw, model, prefix))) from None
 
@@ -40,7 +41,7 @@ def overridden(config: Config, overrides: Iterable[str], settable: Sequence[str]
         section = getattr(config, name)
         raw = {name: section.model_dump(mode="json", exclude_unset=True)}
         apply_override(raw, assignment)
-        config = config.model_copy(update={name: validate(type(section), raw[name], "--set", name)})
+        config = config.model_copy(update={name: validate(type(section), raw[name], "--set", name, is_new=True)})
     return config
 
 
@@ -58,7 +59,16 @@ def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
         key = assignment.partition("=")[0].strip()
         if every_stage_sets(raw, key):
             raise InputError(f"--set {key}: has no effect, because every stage has its own; set stages.NAME.{key}")
-    return validate(Config, raw, str(path)).located_in(Path(file).absolute().parent)
+    is_new = not (is_saved and Path(file).name == "config.json")
+    return validate(Config, raw, str(path), is_new=is_new).located_in(Path(file).absolute().parent)
+
+
+def is_our_schema(path: str) -> bool:
+    """It lies among the configs, so that `configs/*.json` names it too."""
+    with suppress(InputError):
+        raw = read_json(path)
+        return "json-schema.org" in str(raw.get("$schema")) and "TrainConfig" in raw.get("$defs", {})
+    return False
 
 
 def belongs_to_its_folder(file: Path) -> bool:
@@ -129,10 +139,13 @@ def check_process_count(stage: Stage, processes: int) -> None:
         )
 
 
-def what_trains(stage: Stage) -> str:
+def what_trains(stage: Stage, loaded_rank: int | None = None) -> str:
     if stage.trainer_settings.type == "textual_inversion":
         return "the new tokens alone"
-    return f"a LoRA of rank {stage.unet.lora.rank}" if stage.unet.lora else "the whole weights"
+    lora = stage.unet.lora
+    if lora and stage.load and not (loaded_rank or "rank" in lora.model_fields_set):
+        return "the LoRA that is loaded, or else a new one"
+    return f"a LoRA of rank {loaded_rank or lora.rank}" if lora else "the whole weights"
 
 
 def describe_plan(stage: Stage, processes: int) -> str:

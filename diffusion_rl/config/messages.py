@@ -11,6 +11,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from diffusion_rl.config.base import SECTION
 from diffusion_rl.redaction import redact_config
 
 Location = tuple[int | str, ...]
@@ -73,6 +74,8 @@ def _problem(details: ErrorDetails, raw: Any, model: type[BaseModel], prefix: st
         message = "this key is required"
     elif kind in ("union_tag_not_found", "model_type", "model_attributes_type"):
         message = "should be an object"
+    elif kind == "string_type" and not isinstance(value, list | None):
+        message += "; put it in quotes"
     elif kind == "union_tag_invalid":
         path.append("type")
         value = value.get("type")
@@ -82,6 +85,7 @@ def _problem(details: ErrorDetails, raw: Any, model: type[BaseModel], prefix: st
         message = message.replace("False", "false") + nearest(str(value), choices)
 
     key = ".".join(part for part in [prefix, *path] if part)
+    message = message.replace(SECTION, key)
     if isinstance(value, dict) or kind == "missing":
         return _Problem(key, message, None)
     name = key.rpartition(".")[2]
@@ -122,7 +126,8 @@ def _follow(location: Location, node: Any, missing: bool) -> list[str]:
     for index, step in enumerate(location):
         is_last = index == len(location) - 1
         if isinstance(node, dict):
-            is_union_tag = not is_last and node.get("type") == step
+            # A section's type may also be the name of one of its keys, which then follows it.
+            is_union_tag = not is_last and node.get("type") == step and location[index - 1] != step
             exists = step in node and not is_union_tag
         else:
             exists = isinstance(node, list) and isinstance(step, int)

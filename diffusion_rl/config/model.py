@@ -64,7 +64,12 @@ class ModelConfig(Section):
     few_steps: Annotated[int, Field(gt=0, le=16)] | Off | None = key(
         None,
         "The steps that a distilled model, such as Lightning, was made for; `false` for an ordinary model. "
-        "Default: what the checkpoint says.",
+        "Default: what the checkpoint and the names of its files say.",
+    )
+    ends_clean: bool = key(
+        True,
+        "Leave no noise after the last step, where the checkpoint's own sampler leaves none, as with SDXL. With "
+        "`false`, its scheduler's `set_alpha_to_one` decides, as in stock DDIM.",
     )
     t5: bool = key(True, "Use Stable Diffusion 3's T5 encoder, if the checkpoint has it.")
     t5_tokens: Width = key(256, "Length of Stable Diffusion 3's T5 sequence: `max_sequence_length` in diffusers.")

@@ -16,6 +16,7 @@ from diffusion_rl.io.text import read_text
 from diffusion_rl.trees import leaves
 
 _WRONG_QUOTES = tuple("'\u201c\u201d\u2018\u2019")
+BACKSLASH_ADVICE = "in double quotes a backslash starts an escape, so write a path with /, or in YAML's single quotes"
 _TOO_DEEP = f"nested deeper than the limit of {limits.CONFIG_DEPTH}"
 
 
@@ -79,7 +80,8 @@ def _parse_yaml(text: str) -> Any:
             raise ValueError("its aliases make it larger than a config may be")
         _check_limits(content, finite=True)
     except YAMLError as error:
-        raise ValueError(" ".join(str(error).split())[:400]) from None
+        advice = f"; {BACKSLASH_ADVICE}" if "escape" in str(error) else ""
+        raise ValueError(" ".join(str(error).split())[:400] + advice) from None
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     return content

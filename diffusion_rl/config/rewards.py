@@ -162,7 +162,7 @@ class ClassifierConfig(NetworkReward):
     labels: list[Name | Natural] = key(REQUIRED, "Class names or indices.", min_length=1)
     image_size: Width | None = key(None, "Side that a convolutional classifier sees. Default: its own.")
     score: Literal["log_probability", "probability"] = key(
-        "log_probability", "The log prefers a blank image to a good one of another class; the probability barely does."
+        "probability", "The log tells apart pictures that are all unlikely, but prefers a blank one to a wrong one."
     )
 
 
@@ -192,6 +192,7 @@ class OpenAICaptioner(Server):
     api_key_env: Name | None = key(
         None, "Environment variable that holds the key. Default: no key is sent.", resumable=True
     )
+    extra: dict[str, Any] = key({}, "Further fields of each request, such as `reasoning_effort`.")
 
 
 class LlavaServer(Server):
@@ -273,7 +274,7 @@ class JudgeConfig(VlmReward):
     @model_validator(mode="after")
     def _fits_the_kind_of_answer(self) -> Self:
         if self.scale is None and self.vlm.changed("max_tokens"):
-            raise ValueError("vlm.max_tokens has no effect, because a yes/no judge reads one token")
+            raise ValueError("vlm.max_tokens has no effect, because a yes/no judge reads one token; with scale it has")
         if self.scale is not None and not self.changed("question"):
             raise ValueError("scale needs a question that asks for a mark")
         return self

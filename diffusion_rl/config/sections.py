@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Tag, field_validator, model_validator
+from pydantic import Field, Tag, field_validator, model_validator
 
 from diffusion_rl.config.base import (
     REQUIRED,
@@ -51,10 +51,13 @@ class SampleConfig(Section):
     """How images are drawn. `trainer.sample` and `evaluate.sample` may change it for their own images."""
 
     steps: Count = key(50, "Denoising steps. Default for `critic`: 20; for a few-step model, its own.")
-    sampler: Literal["ddim", "euler", "dpm++2m"] | None = key(
+    sampler: Literal["ddim", "euler", "euler_a", "dpm++2m", "lcm"] | None = key(
         None,
-        "`dpm++2m` is sharp in few steps. Default: `ddim`, or `euler` for a flow, which the rollouts of all trainers "
-        "but the critic keep. The critic's rounds default to `dpm++2m`.",
+        "Default: `ddim`; `euler` for a flow; a distilled model's own. `dpm++2m` is sharp in few steps, and the "
+        "critic's rounds default to it. Other trainers' rollouts cannot use it, and keep the default.",
+    )
+    timesteps: Annotated[list[Positive], Field(min_length=1)] | None = key(
+        None, "The exact timesteps to visit, noisiest first, such as `[999, 749, 499, 249]`. They set `steps`."
     )
     guidance_scale: NonNegative | None = key(
         None, "Guidance; 1 or less is none. Default: 5, or the stock pipeline's for the large flows; for `nft`, 1."
@@ -73,6 +76,18 @@ class SampleConfig(Section):
     previews: int = key(8, "Images in a preview grid; 0 switches previews off.", ge=0, le=1024, resumable=True)
     publish_sources: bool = key(False, "Let the model card show source pictures and their edits.", resumable=True)
     preview_prompts: Prompts | None = key(None, "Prompts for previews. Default: taken from the data.", resumable=True)
+
+    @model_validator(mode="after")
+    def _timesteps_are_the_steps(self) -> Self:
+        if self.timesteps is None:
+            return self
+        if self.timesteps != sorted(set(self.timesteps), reverse=True):
+            raise ValueError("timesteps must fall, from the noisiest")
+        if "steps" in self.model_fields_set and self.steps != len(self.timesteps):
+            raise ValueError(f"steps is {self.steps}, but there are {len(self.timesteps)} timesteps")
+        vars(self).update(steps=len(self.timesteps))
+        self.model_fields_set.add("steps")
+        return self
 
     @property
     def is_unguided(self) -> bool:
@@ -138,7 +153,7 @@ class EvaluateConfig(Section):
 
 
 class WatchConfig(Section):
-    """A look at a run with rewards, prompt by prompt, on fixed held-out seeds. It needs no download."""
+    """A look at a run, prompt by prompt, on fixed held-out seeds. It needs no download."""
 
     all_resumable = True
 
@@ -223,7 +238,9 @@ class Sections(Section):
     sample: SampleConfig = key(SampleConfig(), "How images are drawn.")
     train: TrainConfig = key(TrainConfig(), "The loop.")
     evaluate: EvaluateConfig | None = key(None, "Evaluation during training. Default, or when empty: none.")
-    watch: WatchConfig | Off = key(WatchConfig(), "On by default for trainers with rewards.", resumable=True)
+    watch: WatchConfig | Off = key(
+        WatchConfig(), "On by default, for rewards and for teaching a model that reads text.", resumable=True
+    )
     tracker: TrackerConfig = key(ConsoleConfig(), "Where progress is shown.", resumable=True)
     load: LoadConfig | None = key(None, "An earlier run to resume or to take weights from.", resumable=True)
 

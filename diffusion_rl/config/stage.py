@@ -19,7 +19,7 @@ from diffusion_rl.config.sections import (
     Sections,
     WatchConfig,
 )
-from diffusion_rl.config.trainer_kinds import RewardedSettings, TrainerSettings
+from diffusion_rl.config.trainer_kinds import RewardedSettings, SupervisedSettings, TrainerSettings
 from diffusion_rl.config.trainers import TrainerConfig
 from diffusion_rl.redaction import redact_config
 from diffusion_rl.trees import leaves
@@ -64,7 +64,7 @@ class RunConfig(Sections):
     def training_sample(self) -> SampleConfig:
         """How the images that are trained on are drawn: rollouts and class images."""
         settings = self.sample.with_changes(self.trainer_settings.training_sampler())
-        if self.trainer_settings.needs_single_steps:
+        if self.trainer_settings.needs_single_steps and settings.sampler == MULTISTEP:
             return settings.model_copy(update={"sampler": None})
         return settings
 
@@ -112,8 +112,11 @@ class RunConfig(Sections):
         for section in (self.watch, self.evaluate):
             if section and any(isinstance(reward, RatingsConfig) for reward in section.rewards):
                 raise ValueError("ratings belong in trainer.rewards; the watch and evaluation never ask a person")
-        if self.sample.sampler == MULTISTEP and self.scheduler.timestep_spacing not in (None, "trailing"):
-            raise ValueError(f'scheduler.timestep_spacing: the sampler "{MULTISTEP}" always takes trailing steps')
+        has_own_spacing = self.sample.sampler not in (None, "ddim") or self.sample.timesteps
+        if has_own_spacing and self.scheduler.timestep_spacing not in (None, "trailing"):
+            raise ValueError("scheduler.timestep_spacing has no effect, because the sampler has its own timesteps")
+        if self.sample.timesteps and self.sample.sampler == "euler_a":
+            raise ValueError('sample.timesteps: stock diffusers cannot give "euler_a" any; use "lcm" or "euler"')
         if self.model.quantize and self.train.sharding:
             raise ValueError("train.sharding cannot split quantised weights; leave out model.quantize")
         if isinstance(self.unet.architecture, CascadeArchitecture):
@@ -133,7 +136,9 @@ class RunConfig(Sections):
             paths = ["sample.preview_prompts", "train.preview_every_steps", "train.preview_every_epochs"]
             reasons |= dict.fromkeys(paths, "sample.previews is 0")
         if not self.trainer_settings.rolls_out:
-            reasons |= {f"watch.{name}": "the trainer has no rewards" for name in WatchConfig.model_fields}
+            is_watched = isinstance(self.trainer, SupervisedSettings) and not self.unet.architecture
+            names = ["rewards", "min_variety", "max_prompts"] if is_watched else list(WatchConfig.model_fields)
+            reasons |= {f"watch.{name}": "the trainer has no rewards" for name in names}
         if self.unet.architecture:
             reasons |= dict.fromkeys(["model.revision", "model.variant", "model.vae"], "there is no model.pretrained")
         return {path: reason for path, reason in reasons.items() if self._is_changed(path)}

@@ -19,11 +19,13 @@ _BY_PURPOSE = {
     },
     "Learn from few scores": {
         "critic_sd15": "the critic on Stable Diffusion 1.5",
+        "critic_sdxl": "the critic on SDXL",
         "critic_klein": "the critic on FLUX.2 klein",
         "critic_klein_edit": "the critic on FLUX.2 klein's edits: change this, and keep the rest",
     },
     "Learn from a cheap reward": {
         "rl_aesthetic": "branch with a drift budget, on Stable Diffusion 1.x",
+        "rl_sdxl": "the same on SDXL",
         "rl_klein": "the same on FLUX.2 klein",
         "rl_flux": "the same on FLUX.1",
         "rl_z_image": "the same on Z-Image",
@@ -69,22 +71,40 @@ _BY_PURPOSE = {
         "dpo_small": "Diffusion-DPO on your pairs",
     },
 }
+_MAIN = (
+    "demo_critic",
+    "pipeline_small",
+    "critic_sd15",
+    "critic_sdxl",
+    "critic_klein",
+    "rl_aesthetic",
+    "rl_sdxl",
+    "ddpo_aesthetic",
+    "sft_lora",
+    "textual_inversion",
+    "sft_sdxl",
+    "sft_klein",
+)
 
 
 def starter_names() -> list[str]:
     return sorted(name for starters in _BY_PURPOSE.values() for name in starters)
 
 
-def describe_starters() -> str:
-    width = max(map(len, starter_names())) + 2
+def describe_starters(shows_all: bool) -> str:
+    shown = starter_names() if shows_all else _MAIN
+    width = max(map(len, shown)) + 2
     groups = []
     for purpose, starters in _BY_PURPOSE.items():
-        groups.append("\n".join([f"# {purpose}", *(name.ljust(width) + text for name, text in starters.items())]))
+        if lines := [name.ljust(width) + text for name, text in starters.items() if name in shown]:
+            groups.append("\n".join([f"# {purpose}", *lines]))
+    if not shows_all:
+        groups.append(f"# `diffusion-rl starter --all` lists all {len(starter_names())}")
     return "\n\n".join(groups)
 
 
 def starter_file(name: str) -> Path:
     if name not in starter_names():
-        advice = nearest(name, starter_names()) or "; `diffusion-rl starter` lists them"
+        advice = nearest(name, starter_names()) or "; `diffusion-rl starter --all` lists them"
         raise InputError(f"{name}: no such file or starter config{advice}")
     return STARTER_CONFIGS / f"{name}.json"

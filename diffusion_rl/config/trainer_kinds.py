@@ -1,8 +1,9 @@
 """What the settings of all trainers share, and those of each kind: with rewards, or on real images."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import ConfigDict, model_validator
+from pydantic import ConfigDict, StringConstraints, model_validator
 
 from diffusion_rl.config.base import (
     REQUIRED,
@@ -14,13 +15,14 @@ from diffusion_rl.config.base import (
     Off,
     Positive,
     Prompt,
+    Prompts,
     Reference,
     Section,
     key,
     located,
 )
 from diffusion_rl.config.model import LoraConfig
-from diffusion_rl.config.rewards import RatingsConfig, RewardConfig
+from diffusion_rl.config.rewards import RatingsConfig, RewardConfig, Vlm
 from diffusion_rl.config.sections import SampleConfig, SamplerChanges, Sections
 
 ANCHOR_WEIGHT = "Weight of the squared distance from the starting model's estimate of the image."
@@ -281,6 +283,38 @@ class PriorConfig(Section):
     )
     images: Images = key(100, "How many it should hold.")
     weight: Positive = key(1.0, "Weight of their loss.")
+
+
+class SubjectConfig(Section):
+    """One subject or style, which a word calls up and other prompts do not."""
+
+    word: Annotated[str, StringConstraints(pattern=r"^\S+$", max_length=100)] = key(
+        REQUIRED, "A rare word, such as `ohwx`. It is put into every caption."
+    )
+    kind: Prompt | None = key(None, "What the subject is, such as `dog`.", min_length=1)
+    style: bool = key(False, "The pictures share a style, and no subject.")
+    captioner: Vlm | None = key(None, "Describes the pictures that have no caption. Default: they get `a WORD KIND`.")
+    anchor_weight: NonNegative = key(
+        1.0, "Weight of the distance from the starting model on prompts without the word.", resumable=True
+    )
+    anchor_prompts: Prompts | None = key(None, "Prompts that must stay, besides the kind's. Default: a wide list.")
+
+    @model_validator(mode="after")
+    def _is_one_of_the_two(self) -> Self:
+        if self.style == (self.kind is not None):
+            raise ValueError("needs either a kind, or style")
+        if not self.anchor_weight:
+            self.refuse("anchor_prompts", because="anchor_weight is 0")
+        return self
+
+    @property
+    def noun(self) -> str:
+        """The kind with no article."""
+        return re.sub(r"^(an?|the) ", "", self.kind or "picture", flags=re.IGNORECASE)
+
+    @property
+    def prompt(self) -> str:
+        return f"a picture in {self.word} style" if self.style else f"a {self.word} {self.noun}"
 
 
 class ImageTrainerSettings(TrainerSettings):

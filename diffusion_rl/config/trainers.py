@@ -25,6 +25,7 @@ from diffusion_rl.config.base import (
     by_type,
     key,
 )
+from diffusion_rl.config.data import FolderConfig
 from diffusion_rl.config.model import LoraConfig, UNetConfig
 from diffusion_rl.config.rewards import RewardConfig
 from diffusion_rl.config.sections import SampleConfig, Sections
@@ -41,6 +42,7 @@ from diffusion_rl.config.trainer_kinds import (
     PolicySettings,
     RandomStepConfig,
     RewardedSettings,
+    SubjectConfig,
     SupervisedSettings,
     WindowConfig,
 )
@@ -331,6 +333,14 @@ class SFTConfig(SupervisedSettings):
         None, "How often the caption or embedding is dropped, to teach guidance. Default: 0; 0.1 for new models."
     )
     train_text_encoder: bool | None = key(None, "Train the CLIP text encoders too. Default: only a new one.")
+    subject: SubjectConfig | None = key(
+        None, "Teach one subject or style under a word, and keep other prompts as they are."
+    )
+
+    def check(self, stage: Sections) -> None:
+        super().check(stage)
+        if self.subject and not (isinstance(stage.data, FolderConfig) and stage.data.caption is None):
+            raise ValueError("trainer.subject needs folder data, and no data.caption, since it writes the captions")
 
 
 class TokenConfig(Section):

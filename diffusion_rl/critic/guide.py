@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from diffusion_rl.critic.features import Features
+from diffusion_rl.errors import micro_batches
 from diffusion_rl.functional.batching import chunks, per_row
 from diffusion_rl.functional.critic import Fit, guided_change, without_contrast
 from diffusion_rl.models.inputs import select
@@ -89,6 +90,7 @@ class Guide:
             change = without_contrast(change, x0)
         return Pushed(output, change * per_row(is_pushed, x))
 
+    @micro_batches()
     def _with_gradient(self, x: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         """The conditional prediction, and the gradient of the critic's value with respect to `x`."""
         features = self.critic.features

@@ -23,7 +23,7 @@ _GUIDED_SHARES = (0.4, 0.92)
 
 def round_sampler(model: DiffusionModel, settings: SampleConfig) -> SampleConfig:
     """DPM-Solver++ by default, because nobody can rate the blur that a few DDIM steps leave."""
-    if settings.sampler or settings.eta or model.few_steps:
+    if settings.sampler or settings.eta or settings.timesteps or model.few_steps:
         return settings
     return settings.model_copy(update={"sampler": MULTISTEP})
 

@@ -18,7 +18,15 @@ from torch.utils.data import DataLoader, Dataset
 
 from diffusion_rl import limits, redaction
 from diffusion_rl.config.data import Splits, Transform
-from diffusion_rl.data.images import Buckets, Geometry, apply_transforms, fit, is_random, to_torchvision
+from diffusion_rl.data.images import (
+    Buckets,
+    Geometry,
+    apply_transforms,
+    check_same_shape,
+    fit,
+    is_random,
+    to_torchvision,
+)
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import derive_seed, permutation, seeded
@@ -83,13 +91,18 @@ class ExampleLoader(Dataset[list[Example]]):
     """Decodes and preprocesses examples. It is indexed by the examples themselves, so workers can decode a stream."""
 
     def __init__(
-        self, transforms: list[Transform], buckets: Buckets | None, seed: tuple[int, ...] | None = None
+        self,
+        transforms: list[Transform],
+        buckets: Buckets | None,
+        seed: tuple[int, ...] | None = None,
+        crops_sources: bool = False,
     ) -> None:
         """With no `seed`, as for validation, the random transforms are left out. With no `buckets`, sizes are kept."""
         if seed is None:
             transforms = [transform for transform in transforms if not is_random(transform)]
         self.buckets = buckets
         self.seed = seed or ()
+        self.crops_sources = crops_sources
         self.transforms = [to_torchvision(transform) for transform in transforms]
         self.is_random = any(is_random(transform) for transform in transforms)
 
@@ -108,7 +121,7 @@ class ExampleLoader(Dataset[list[Example]]):
             # With the same size and the same position, a source and a rejected picture get the same crop and flip.
             if example.source_content is not None:
                 source = decode_image(example.source_content, f"the source of {example.name}")
-                pixels = self._processed(example, ImageOps.fit(source, image.size)).pixels
+                pixels = self._processed(example, self._aligned(source, image, example.name)).pixels
                 decoded = replace(decoded, source_content=None, source=Image.fromarray(np.asarray(pixels)))
             if example.rejected is None:
                 return decoded
@@ -119,6 +132,12 @@ class ExampleLoader(Dataset[list[Example]]):
             return replace(example, content=b"", error=str(error))
         except ValueError as error:
             return replace(example, content=b"", error=f"{example.name}: data.preprocessing: {error}")
+
+    def _aligned(self, source: Image.Image, result: Image.Image, name: str) -> Image.Image:
+        if self.crops_sources:
+            return ImageOps.fit(source, result.size)
+        check_same_shape(Size(result.height, result.width), Size(source.height, source.width), name)
+        return source.resize(result.size, Image.Resampling.BICUBIC)
 
     def _processed(self, example: Example, image: Image.Image) -> Example:
         geometry = Geometry(image.height, image.width)

@@ -15,6 +15,7 @@ from torchvision.tv_tensors import BoundingBoxes, Mask
 
 from diffusion_rl import redaction
 from diffusion_rl.config.data import Transform
+from diffusion_rl.errors import InputError
 from diffusion_rl.io.images import Size
 
 log = redaction.logger(__name__)
@@ -22,6 +23,7 @@ log = redaction.logger(__name__)
 
 _LARGEST_STEP = 64
 _NOTICEABLE_CROP = 0.05
+_LARGEST_STRETCH = 0.07
 
 
 class Geometry(NamedTuple):
@@ -116,6 +118,15 @@ def cropped_share(original: Size, size: Size) -> float:
     """The share of a picture that is lost when it is scaled to cover `size` and then cropped."""
     ratio = (original.width * size.height) / (original.height * size.width)
     return 1 - min(ratio, 1 / ratio)
+
+
+def check_same_shape(result: Size, source: Size, name: str) -> None:
+    """Stock pipelines stretch a source by a few per cent to a size that they know, and so does the loader."""
+    if cropped_share(source, result) > _LARGEST_STRETCH:
+        raise InputError(
+            f"{name} is {result.width} x {result.height}, and its source {source.width} x {source.height}. Give them "
+            "one shape, or set data.crop_sources to crop each source about its centre"
+        )
 
 
 @lru_cache(maxsize=2**12)

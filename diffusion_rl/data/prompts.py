@@ -1,7 +1,6 @@
 """Prompt lists: the DDPO paper's (Black et al. 2023), and users' files."""
 
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,10 @@ from diffusion_rl import limits, redaction
 from diffusion_rl.config.data import PromptsConfig
 from diffusion_rl.config.messages import nearest
 from diffusion_rl.data import tables
-from diffusion_rl.data.sources import listed_sources, read_source, sources_for
+from diffusion_rl.data.sources import check_no_source_is_lost, listed_sources, read_source, sources_for
 from diffusion_rl.data.tables import local_copy, training_files
 from diffusion_rl.errors import InputError
-from diffusion_rl.io.text import clean_line, read_text
+from diffusion_rl.io.text import check_prompt, clean_line, read_text
 from diffusion_rl.models.editing import Prompt, with_source
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.vision import imagenet_labels
@@ -28,7 +27,6 @@ ACTIVITIES = ["washing the dishes", "riding a bike", "playing chess"]
 _IMAGENET = {"imagenet_animals": slice(398), "imagenet_dogs": slice(151, 269), "imagenet_all": slice(1000)}
 BUILT_IN = ["simple_animals", "nouns_activities", *_IMAGENET]
 _TEXT_SUFFIXES = ("", ".txt", ".text", ".list", ".lst", ".prompt", ".prompts")
-_NOT_A_PROMPT = re.compile(r"^#.*|^\{\\rtf|\s--[a-z]+\b")
 _PROMPT_COLUMNS = ("prompt", "text", "caption", "prompts", "captions")
 
 
@@ -66,21 +64,33 @@ def _prompt_files(source: str) -> list[Path]:
     return files
 
 
-def check_prompt_files(config: PromptsConfig) -> None:
-    """Refuse a list whose markup, comments or options would be trained on as words."""
+def check_prompt_files(config: PromptsConfig, model: DiffusionModel) -> None:
+    """Refuse markup, comments or options that would be trained on as words, and sources that would be left out."""
     files = [Path(name) for name in (config.nouns, config.activities) if name]
     if config.source and config.source not in BUILT_IN:
-        files = [file for file in _prompt_files(config.source) if file.suffix.lower() not in tables.SUFFIXES]
+        files = _prompt_files(config.source)
     for file in files:
-        if file.suffix.lower() not in _TEXT_SUFFIXES:
-            raise InputError(f"{file}: a {file.suffix} file is not a list of prompts; save it as plain text, in a .txt")
-        for number, line in enumerate(read_text(file).split("\n"), start=1):
-            if found := _NOT_A_PROMPT.findall(line.strip()):
-                raise InputError(
-                    f"{file}, line {number}: {', '.join(part.strip() for part in found):.80} looks like a comment, "
-                    "an option or markup, and would be trained on as words. Delete it; sample.negative_prompt and "
-                    "sample.size take the place of options. Prompts in a .jsonl file are read as they are"
-                )
+        if file.suffix.lower() not in tables.SUFFIXES:
+            _check_list(file)
+            continue
+        prompts = _read_prompt_file(file, config.column, None)
+        rows = tables.read_rows(file, (config.column,) if config.column else _PROMPT_COLUMNS)
+        check_no_source_is_lost([(file, row) for row in rows], sources_for(model))
+        if file.suffix.lower() in (*tables.DELIMITED, ".json"):  # which people write by hand
+            for prompt, row in zip(prompts, rows, strict=True):
+                check_prompt(prompt, row.where)
+
+
+def _check_list(file: Path) -> None:
+    if file.suffix.lower() not in _TEXT_SUFFIXES:
+        raise InputError(f"{file}: a {file.suffix} file is not a list of prompts; save it as plain text, in a .txt")
+    for number, line in enumerate(read_text(file).split("\n"), start=1):
+        check_prompt(line, f"{file}, line {number}")
+        if line.strip().startswith(("#", "{\\rtf")):
+            raise InputError(
+                f"{file}, line {number}: {line.strip():.80} looks like a comment or markup, and would be trained on as "
+                "words. Delete it. Prompts in a .jsonl file are read as they are"
+            )
 
 
 def _read_prompt_file(path: Path, column: str | None, model: DiffusionModel | None) -> Sequence[str]:

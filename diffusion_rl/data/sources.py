@@ -1,15 +1,18 @@
 """Where an editing model's source pictures come from: a table's column, or a folder with matching names."""
 
+import os
 import posixpath
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from PIL.Image import Image
 
+from diffusion_rl import redaction
 from diffusion_rl.data.images import Geometry, fit
-from diffusion_rl.data.tables import Row, find_column
+from diffusion_rl.data.tables import Row, find_column, heading
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import sha256
 from diffusion_rl.io.images import Size
@@ -19,6 +22,10 @@ from diffusion_rl.models.model import DiffusionModel
 
 Sources = Literal["required", "optional", "ignored"]
 COLUMN = "source"
+_LIKE_A_SOURCE = re.compile(r"source|src|before|control|condition|input|original")
+_CHECKED_ROWS = 100
+
+log = redaction.logger(__name__)
 
 
 def sources_for(model: DiffusionModel) -> Sources:
@@ -50,18 +57,57 @@ def _source_cell(row: Row) -> str:
     return cell.strip() if isinstance(cell, str) else ""
 
 
+def check_no_source_is_lost(rows: Sequence[tuple[Path, Row]], sources: Sources, trained: Collection[Path] = ()) -> None:
+    """Refuse a column that names pictures and is not read: sources, or pictures that would be `trained` on instead."""
+    is_read = bool(listed_sources(rows, sources))
+    for table, row in rows[:_CHECKED_ROWS]:
+        for column, cell in row.cells.items() if isinstance(row.cells, dict) else ():
+            is_like_a_source = bool(_LIKE_A_SOURCE.search(heading(column)))
+            if (
+                not isinstance(cell, str)
+                or not (is_like_a_source or trained)
+                or (is_read and heading(column) == COLUMN)
+            ):
+                continue
+            picture = _named_picture(table.parent, cell)
+            if picture and (is_like_a_source or (picture in trained and not is_read)):
+                raise InputError(f'{row.where}: "{column}" names {picture}, {_advice(column, sources, is_read)}')
+
+
+def _named_picture(folder: Path, cell: str) -> Path | None:
+    name = comparable(cell)
+    candidates = [name] if name.lower().endswith(EXTENSIONS) else [f"{name}.{ending}" for ending in EXTENSIONS]
+    return next((folder / own for own in candidates if os.path.isfile(folder / own)), None)
+
+
+def _advice(column: str, sources: Sources, is_read: bool) -> str:
+    if sources == "ignored":
+        return (
+            "but this model reads no second picture. Choose a model that edits, or take that column and its files out"
+        )
+    if is_read:
+        return "but each result has only one source"
+    if heading(column) == COLUMN:
+        return "but without its extension; write that too"
+    return f'which is not read as a source. Call the column "{COLUMN}", or take it and its files out'
+
+
 def matching_sources(folder: Path, results: dict[str, Path]) -> dict[str, Path]:
-    """For each result, the picture in `folder` that has its name, with any extension."""
+    """For each result, the picture in `folder` that has its name, or that name and a number, with any extension."""
     if not folder.is_dir():
         raise InputError(f"data.source_path: {folder} is not a folder")
-    by_stem: dict[str, list[Path]] = {}
+    found: dict[str, list[Path]] = {_stem(name): [] for name in results}
+    unused: list[Path] = []
     for name, file in images_among(list_files(folder)).items():
-        by_stem.setdefault(_stem(name), []).append(file)
+        stem = _stem(name) if _stem(name) in found else re.sub(r"_\d+$", "", _stem(name))
+        found.get(stem, unused).append(file)
     for name, file in results.items():
-        count = len(by_stem.get(_stem(name), []))
-        if count != 1:
-            raise InputError(f"{file}: needs one source of its name in {folder}, which has {count}")
-    return {name: by_stem[_stem(name)][0] for name in results}
+        if len(own := found[_stem(name)]) != 1:
+            named = "".join(f", {source.name}" for source in own)
+            raise InputError(f"{file}: needs one source of its name in {folder}, which has {len(own)}{named}")
+    if unused := [file for file in unused if file not in results.values()]:
+        log.warning("%d sources have no result, and are not trained on, such as %s", len(unused), unused[0])
+    return {name: found[_stem(name)][0] for name in results}
 
 
 def _stem(name: str) -> str:

@@ -10,8 +10,37 @@ Row = dict[str, Any]
 
 CLEAR_STANDARD_ERRORS = 3
 DRIFT_OF_A_NEW_SEED = 1.0
+SOURCES = ("watch", "eval")
+"""A step is ranked by, and reported with, the figures of the first of these that has any."""
 _LEAST_VARIETY = 0.5
 _LOOKS = ("validation/", "watch/", "eval/", "wide/")
+
+
+class Gain(NamedTuple):
+    """A reward's mean on held-out seeds, and its rise over the starting model's on the same seeds."""
+
+    reward: float
+    gain: float
+    stderr: float
+
+    @property
+    def is_clear(self) -> bool:
+        return abs(self.gain) > CLEAR_STANDARD_ERRORS * self.stderr
+
+    @property
+    def is_falling(self) -> bool:
+        return self.is_clear and self.gain < 0
+
+
+def gain_in(look: Row, source: str, reward: str | None = None) -> Gain | None:
+    """What the watch or the evaluation found of one reward, or else of the sum that was trained."""
+    ending = f"/{reward}" if reward else ""
+    values: list[Any] = [look.get(f"{source}/reward{part}{ending}") for part in ("", "_gain", "_gain_stderr")]
+    return None if None in values else Gain(*values)
+
+
+def gain_of(look: Row, reward: str | None = None) -> Gain | None:
+    return next(filter(None, (gain_in(look, source, reward) for source in SOURCES)), None)
 
 
 class Verdict(NamedTuple):
@@ -40,9 +69,8 @@ def judge(rows: Iterable[Row], max_kid: float | None = None) -> dict[int, Verdic
     a reward, because a person gives it, a later step scores higher.
     """
     looks = looks_by_step(rows)
-    latest = next(reversed(looks.values()), {})
     rankings = ("validation/loss", "watch/reward_gain", "eval/reward_gain", "watch/drift")
-    ranking = next((name for name in rankings if name in latest), None)
+    ranking = next((name for look in reversed(looks.values()) for name in rankings if name in look), None)
     verdicts = {}
     for step, look in looks.items():
         if ranking is None or ranking not in look:
@@ -69,11 +97,6 @@ def is_over_kid_limit(look: Row, max_kid: float | None) -> bool:
     return not _is_finite(look["eval/kid_mean"]) or look["eval/kid_mean"] > max_kid
 
 
-def is_falling(gain: float, stderr: float, drift: float) -> bool:
-    """Whether the reward is clearly lower, in pictures that have moved far."""
-    return gain < -CLEAR_STANDARD_ERRORS * stderr and drift > DRIFT_OF_A_NEW_SEED
-
-
 def _fault(look: Row, max_kid: float | None) -> str | None:
     if collapsed := look.get("wide/collapsed_prompts") or look.get("watch/collapsed_prompts"):
         return f"has {collapsed} collapsed prompt" + ("s" if collapsed > 1 else "")
@@ -81,13 +104,11 @@ def _fault(look: Row, max_kid: float | None) -> str | None:
         return f"has a KID from the start of over {max_kid:g}, which is evaluate.max_drift"
     if max_kid and "eval/kid_mean" not in look:
         return "was not evaluated, so evaluate.max_drift may not hold"
-    source = "watch" if "watch/drift" in look else "eval"
     variety = look.get("eval/variety")
-    if source == "eval" and "eval/reward_gain" in look and variety is not None and variety < _LEAST_VARIETY:
+    if "watch/drift" not in look and "eval/reward_gain" in look and variety is not None and variety < _LEAST_VARIETY:
         return f"has collapsed to {variety:.0%} of the starting variety"
-    figures = [look.get(f"{source}/{name}") or 0.0 for name in ("reward_gain", "reward_gain_stderr", "drift")]
-    if is_falling(*figures):
-        return "has a lower reward than the start, in pictures that have moved far"
+    if any(gain and gain.is_falling for gain in (gain_in(look, source) for source in SOURCES)):
+        return "has a clearly lower reward than the start"
     return None
 
 

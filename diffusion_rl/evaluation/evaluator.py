@@ -57,9 +57,11 @@ class Evaluator:
                 self.extra_rewards.check_prompts(inputs.prompts)
 
         sampler = config.evaluation_sample
-        self.probe = Probe(partial(held_out, settings.samples), sampler, (config.seed, "evaluate"), processes)
+        batches = partial(held_out, settings.samples)
+        self.probe = Probe(batches, sampler, (config.seed, "evaluate"), processes, settings.samples)
         self.drift_probe = Probe.of(Inputs.joined(few), _DRIFT_SEEDS, sampler, (config.seed, "drift"), processes)
         self.reference = ImageSet()
+        self._weights: Tensor | None = None
 
     def set_reference(self, start: DiffusionModel | None = None) -> None:
         """Measure what is compared with. Give the starting model, or call it before this one has trained."""
@@ -87,7 +89,10 @@ class Evaluator:
         for rewards, scores in zip(all_rewards, all_scores, strict=True):
             table |= {f"reward/{name}": column for name, column in zip(rewards.names, scores.T, strict=True)}
         if self.trained_rewards.are_whole_aim:
-            table["reward"] = all_scores[0] @ self.trained_rewards.weights
+            if self._weights is None:  # the first pictures are those of the start
+                prompts = [prompt for inputs in self.probe.batches() for prompt in inputs.prompts]
+                self._weights = self.trained_rewards.trained_weights(all_scores[0], prompts)
+            table["reward"] = all_scores[0] @ self._weights
         return ImageSet(table)
 
     def drift_and_variety(self, is_start: bool = False) -> dict[str, float]:

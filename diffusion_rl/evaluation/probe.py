@@ -3,6 +3,7 @@
 The drift budget, the watch, evaluation and previews each have one.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from diffusion_rl.config.stage import RunConfig
 from diffusion_rl.functional import pictures
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import generators_for
+from diffusion_rl.io.messages import Counter
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.sampler import generate
@@ -44,6 +46,8 @@ class Probe:
     sampler: SampleConfig
     key: tuple[int | str, ...]
     processes: Processes
+    total: int
+    """The images, at most."""
     seeds_each: int = 1
     """How many images in a row share one input."""
 
@@ -52,12 +56,13 @@ class Probe:
         cls, inputs: Inputs, seeds_each: int, sampler: SampleConfig, key: tuple[int | str, ...], processes: Processes
     ) -> "Probe":
         repeated = inputs[[row for row in range(len(inputs)) for _ in range(seeds_each)]]
-        return cls(lambda: [repeated], sampler, key, processes, seeds_each)
+        return cls(lambda: [repeated], sampler, key, processes, len(repeated), seeds_each)
 
     @torch.no_grad()
     def draw(self, model: DiffusionModel, measure: Measure, rewards: Sequence[Rewards] = ()) -> Drawing:
         """Draw, measure and score the images. Every process draws a share, and gets all the results in order."""
         tables = []
+        counter = Counter(f"pictures ({self.key[-1]})", math.ceil(self.total / self.processes.count))
         with ExitStack() as stack:
             scorings = [stack.enter_context(own.scoring(self.processes)) for own in rewards]
             for indices, inputs in self._own_batches():
@@ -65,6 +70,7 @@ class Probe:
                 for scoring in scorings:
                     scoring.submit(images, inputs.prompts)
                 tables.append((indices, measure(images, indices)))
+                counter.add(len(indices))
             scores = [scoring.gather() for scoring in scorings]
         table, order = joined_in_order(tables, self.processes)
         return Drawing(table, [rows[order] for rows in scores])

@@ -1,6 +1,7 @@
 """From images to scores: features, FID and KID, and gains in reward."""
 
 import io
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -134,6 +135,11 @@ class Measurer:
             rng = generator(self.seed, "kid")
             kid = metrics.kernel_distance(x, y, self.settings.kid_subsets, size, rng, same_seeds)
             scores["kid_mean"], scores["kid_std"] = kid
+            if (
+                size == len(x) == len(y)
+            ):  # the one subset has no spread, but halves vary about as much as the whole does
+                _, spread = metrics.kernel_distance(x, y, self.settings.kid_subsets, max(2, size // 2), rng, same_seeds)
+                scores["kid_std"] = spread if size >= 4 else math.nan
         if same_seeds and self.extractor:
             scores["diversity"] = metrics.diversity(fake.table["features"], real.table["features"])
         if "is" in wanted:

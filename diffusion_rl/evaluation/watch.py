@@ -1,18 +1,19 @@
 """The watch: a look at each prompt's pictures for collapse, and at the reward on held-out seeds."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from diffusion_rl.config.sections import SampleConfig, WatchConfig
-from diffusion_rl.evaluation.best import CLEAR_STANDARD_ERRORS, is_falling
+from diffusion_rl.evaluation.best import Gain
 from diffusion_rl.evaluation.probe import Probe, Table
 from diffusion_rl.functional import pictures
+from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.model import DiffusionModel
+from diffusion_rl.models.weights.trainable import WeightCopy
 from diffusion_rl.rewards.collection import Rewards
 
 _USUAL_IMAGES = 32
@@ -20,15 +21,17 @@ _FEWEST_SEEDS, _MOST_SEEDS = 4, 16
 _MOST_STEPS = 10
 _FEWEST_PAIRS = 2
 _GRAIN_OF_NOISE = 3.0
+# A prompt is lost if its mean picture is this many times nearer to another prompt's starting one than to its own.
+_NEARER_TO_ANOTHER = 2.0
 
 
-class Look(NamedTuple):
+class Seen(NamedTuple):
     """What is kept of the watched images. Each tensor is [prompts, seeds, ...]."""
 
     thumbnails: Tensor
     grain: Tensor
     rewards: dict[str, Tensor]
-    """By the ending of their metrics' names: "" for the weighted sum that is trained, and "/NAME" for each reward."""
+    """By the ending of their metrics' names: "" for the sum that is trained, and "/NAME" for each reward."""
 
 
 class Findings(NamedTuple):
@@ -39,21 +42,13 @@ class Findings(NamedTuple):
     """By their subject."""
 
 
-class Gain(NamedTuple):
-    mean: float
-    stderr: float
-    pairs: int
-
-    @classmethod
-    def of(cls, now: Tensor, start: Tensor) -> "Gain":
-        gains = (now - start).flatten()
-        gains = gains[~gains.isnan()]  # of the pictures that a reward skipped
-        stderr = float(gains.std() / len(gains) ** 0.5) if len(gains) > 1 else math.nan
-        return cls(float(gains.mean()), stderr, len(gains))
-
-    @property
-    def is_clear(self) -> bool:
-        return abs(self.mean) > CLEAR_STANDARD_ERRORS * self.stderr
+def _gain(now: Tensor, start: Tensor) -> Gain | None:
+    """A reward that skips most pictures may leave too few pairs. Then a later step ranks higher, as with clicks."""
+    gains = (now - start).flatten()
+    gains = gains[~gains.isnan()]
+    if len(gains) < _FEWEST_PAIRS:
+        return None
+    return Gain(float(now.nanmean()), float(gains.mean()), float(gains.std() / len(gains) ** 0.5))
 
 
 def usual_seeds(settings: WatchConfig, prompts: int) -> int:
@@ -69,6 +64,7 @@ class Watch:
     """Compares each prompt's images with those that the starting model drew from the same seeds."""
 
     model: DiffusionModel
+    start_weights: WeightCopy
     probe: Probe
     prompts: list[str]
     min_variety: float
@@ -80,32 +76,46 @@ class Watch:
         return len(self.prompts) * self.probe.seeds_each
 
     def set_reference(self) -> None:
-        """Draw the pictures to compare with. Call it while the model has its starting weights."""
-        self.start = self.look()
+        """Draw the pictures to compare with."""
+        self._weights: Tensor | None = None
+        self._second_looks: dict[str, Watch] = {}
+        with self.start_weights.active():
+            self.start = self._draw()
 
-    def look(self) -> Look:
+    def unscored(self, prompts: list[str], seeds: int, purpose: str) -> "Watch":
+        """Another watch, on other seeds and with no rewards, whose reference has been drawn."""
+        probe = Probe.of(Inputs(prompts), seeds, self.probe.sampler, (self.probe.key[0], purpose), self.probe.processes)
+        no_rewards = Rewards([], self.model.device)
+        other = replace(self, probe=probe, prompts=prompts, trained=no_rewards, watched=no_rewards)
+        other.set_reference()
+        return other
+
+    def _draw(self) -> Seen:
         table, (trained, watched) = self.probe.draw(self.model, _measure, [self.trained, self.watched])
-        rewards = {"": trained @ self.trained.weights} if self.trained.are_whole_aim else {}
+        if self._weights is None:
+            prompts = [prompt for prompt in self.prompts for _ in range(self.probe.seeds_each)]
+            self._weights = self.trained.trained_weights(trained, prompts)
+        rewards = {"": trained @ self._weights} if self.trained.are_whole_aim else {}
         if len(self.trained.names) > 1 or not self.trained.are_whole_aim:
             rewards |= {f"/{name}": column for name, column in zip(self.trained.names, trained.T, strict=True)}
         rewards |= {f"/{name}": column for name, column in zip(self.watched.names, watched.T, strict=True)}
         by_prompt = self.probe.by_input
         by_ending = {ending: by_prompt(column) for ending, column in rewards.items()}
-        return Look(by_prompt(table["thumbnails"]), by_prompt(table["grain"]), by_ending)
+        return Seen(by_prompt(table["thumbnails"]), by_prompt(table["grain"]), by_ending)
 
-    def findings(self, look: Look) -> Findings:
+    def look(self, is_start: bool = False) -> Findings:
         start = self.start
-        rows = [self._prompt_row(index, look) for index in range(len(self.prompts))]
-        gains = {ending: Gain.of(now, start.rewards[ending]) for ending, now in look.rewards.items()}
-        # A reward that skips most pictures may leave too few pairs. Then a later step ranks higher, as with clicks.
-        gains = {ending: gain for ending, gain in gains.items() if gain.pairs >= _FEWEST_PAIRS}
+        seen = start if is_start else self._draw()
+        rows = [self._prompt_row(index, seen, self) for index in range(len(self.prompts))]
+        self._confirm(rows)
+        gains = {ending: gain for ending, now in seen.rewards.items() if (gain := _gain(now, start.rewards[ending]))}
         scores = {}
         for ending, gain in gains.items():
-            scores[f"reward{ending}"] = float(look.rewards[ending].nanmean())
-            scores[f"reward_gain{ending}"] = gain.mean
+            scores[f"reward{ending}"] = gain.reward
+            scores[f"reward_gain{ending}"] = gain.gain
             scores[f"reward_gain_stderr{ending}"] = gain.stderr
-        scores["drift"] = pictures.drift(look.thumbnails, start.thumbnails)
-        scores["variety"] = pictures.variety(look.thumbnails, start.thumbnails)
+        scores["drift"] = pictures.drift(seen.thumbnails, start.thumbnails)
+        scores["variety"] = pictures.variety(seen.thumbnails, start.thumbnails)
         scores["collapsed_prompts"] = sum(row["collapse"] is not None for row in rows)
 
         warnings = {f"prompt {row['prompt']}": _describe(row) for row in rows if row["collapse"]}
@@ -113,47 +123,69 @@ class Watch:
             warnings |= self._reward_warnings(gains, scores["drift"])
         return Findings(scores, rows, warnings)
 
+    def _confirm(self, rows: list[dict[str, Any]]) -> None:
+        """A few seeds can be alike by chance. So flagged prompts are drawn with more, until one is flagged again."""
+        for prompt, row in zip(self.prompts, rows, strict=True):
+            if row["collapse"] not in ("alike", "lost") or self.probe.seeds_each >= _MOST_SEEDS:
+                continue
+            if prompt not in self._second_looks:
+                self._second_looks[prompt] = self.unscored([prompt], _MOST_SEEDS, "second look")
+            second = self._second_looks[prompt]
+            row |= second._prompt_row(0, second._draw(), self)
+            if row["collapse"]:
+                return
+
     def _reward_warnings(self, gains: dict[str, Gain], drift: float) -> dict[str, str]:
         total = gains[""]
         warnings = {}
-        if is_falling(total.mean, total.stderr, drift):
+        if total.is_falling:
             warnings["falling"] = (
-                f"the reward has fallen by {-total.mean:.3g} while the pictures have drifted by {drift:.1f}, "
-                "so the learning rate is probably too high"
+                f"the reward has fallen by {-total.gain:.3g} while the pictures have drifted by {drift:.1f}, "
+                "so the learning rate may be too high"
             )
         for name in self.watched.names:
             own = gains.get(f"/{name}")
-            if own and total.is_clear and own.is_clear and total.mean > 0 > own.mean:
+            if own and own.is_falling and total.is_clear and total.gain > 0:
                 warnings[f"reward {name}"] = (
-                    f"the trained reward has risen by {total.mean:.3g} while {name} has fallen by {-own.mean:.3g} "
+                    f"the trained reward has risen by {total.gain:.3g} while {name} has fallen by {-own.gain:.3g} "
                     f"(standard error {own.stderr:.2g}), so the model may be exploiting its reward"
                 )
         return warnings
 
-    def _prompt_row(self, index: int, look: Look) -> dict[str, Any]:
-        start = self.start
-        now = look.thumbnails[index]
+    def _prompt_row(self, index: int, seen: Seen, others: "Watch") -> dict[str, Any]:
+        start, prompt = self.start, self.prompts[index]
+        now = seen.thumbnails[index]
         before = start.thumbnails[index]
-        figures = {
+        row: dict[str, Any] = {
+            "prompt": prompt,
             "drift": pictures.drift(now[None], before[None]),
             "variety": pictures.variety(now[None], before[None]),
             "contrast": float(pictures.contrast(now).mean() / pictures.contrast(before).mean()),
-            "grain": float(look.grain[index].mean() / start.grain[index].mean().clamp(min=torch.finfo().eps)),
+            "grain": float(seen.grain[index].mean() / start.grain[index].mean().clamp(min=torch.finfo().eps)),
+            "looks_like": others._prompt_that_draws(now, before, prompt),
         }
-        if "" in look.rewards:
-            rewards = look.rewards[""][index]
-            gain = Gain.of(rewards, start.rewards[""][index])
-            figures |= {"reward": float(rewards.nanmean()), "gain": gain.mean, "gain_stderr": gain.stderr}
-        return {"prompt": self.prompts[index], **figures, "collapse": self._collapse(figures)}
+        if "" in seen.rewards and (gain := _gain(seen.rewards[""][index], start.rewards[""][index])):
+            row |= {"reward": gain.reward, "gain": gain.gain, "gain_stderr": gain.stderr}
+        return row | {"collapse": self._collapse(row)}
 
-    def _collapse(self, figures: dict[str, float]) -> str | None:
-        if not figures["contrast"] >= self.min_variety:  # NaN is blank too
+    def _prompt_that_draws(self, now: Tensor, before: Tensor, prompt: str) -> str | None:
+        """Another prompt, if the starting model drew such pictures for that, and clearly not for this one."""
+        moved = pictures.distance_of_means(now, before)
+        if not moved > pictures.seed_variance(before[None]).sqrt():
+            return None
+        starts = zip(self.prompts, self.start.thumbnails, strict=True)
+        distances = {other: pictures.distance_of_means(now, start) for other, start in starts if other != prompt}
+        nearest = min(distances, key=distances.__getitem__, default=None)
+        return nearest if nearest is not None and _NEARER_TO_ANOTHER * distances[nearest] < moved else None
+
+    def _collapse(self, row: dict[str, Any]) -> str | None:
+        if not row["contrast"] >= self.min_variety:  # NaN is blank too
             return "blank"
-        if figures["variety"] < self.min_variety:
-            return "alike"
-        if figures["grain"] > _GRAIN_OF_NOISE:
+        if row["grain"] > _GRAIN_OF_NOISE:
             return "noise"
-        return None
+        if row["variety"] < self.min_variety:
+            return "alike"
+        return "lost" if row["looks_like"] and self.min_variety else None
 
 
 def _measure(images: Tensor, _indices: Sequence[int]) -> Table:
@@ -166,5 +198,6 @@ def _describe(row: dict[str, Any]) -> str:
         "blank": f"are going blank, with {row['contrast']:.0%} of their starting contrast",
         "alike": f"have collapsed to {row['variety']:.0%} of their starting variety",
         "noise": f"are turning into noise, with {row['grain']:.1f} times their starting grain",
+        "lost": f'have lost their prompt, and look like those of "{row["looks_like"]}"',
     }
     return f"{subject} {findings[row['collapse']]}"

@@ -41,6 +41,15 @@ def variety(pictures: Tensor, start: Tensor) -> float:
     return float((seed_variance(pictures).mean() / seed_variance(start).mean()).sqrt())
 
 
+def distance_of_means(first: Tensor, second: Tensor) -> float:
+    """The RMS difference of the mean pictures of two sets [N, 3, H, W], less what the chance of few pictures adds.
+
+    Its square is mean((m1 - m2)^2) - var1 / N1 - var2 / N2, which is unbiased for independent sets.
+    """
+    chance = sum(own.var(0).mean() / len(own) for own in (first, second) if len(own) > 1)
+    return float(((first.mean(0) - second.mean(0)).square().mean() - chance).clamp(min=0).sqrt())
+
+
 def contrast(images: Tensor) -> Tensor:
     """[B]: the standard deviation over the pixels of each of `images` [B, 3, H, W], which is 0 for a flat colour."""
     return images.var((2, 3)).mean(1).clamp(min=_LEAST_VARIANCE).sqrt()

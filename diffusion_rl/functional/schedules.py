@@ -104,6 +104,10 @@ class Schedule(ABC):
         """[steps + 1] the levels of DPM-Solver++: even strides from the noisiest to the clean sample."""
 
     @abstractmethod
+    def ending_clean(self, timesteps: Tensor) -> Tensor:
+        """These levels, and then that of the clean sample."""
+
+    @abstractmethod
     def transition(self, output: Tensor, x: Tensor, t: Tensor, t_next: Tensor, eta: float) -> Gaussian:
         """The distribution of the sample at `t_next`, given the network's output for `x` at `t`."""
 
@@ -238,6 +242,9 @@ class DiscreteSchedule(Schedule):
     def multistep_timesteps(self, steps: int) -> Tensor:
         return replace(self, spacing="trailing", ends_clean=True).sampling_timesteps(steps)
 
+    def ending_clean(self, timesteps: Tensor) -> Tensor:
+        return torch.cat([timesteps.long(), torch.tensor([-1])])
+
     def step_variances(self, x: Tensor, t: Tensor, t_next: Tensor) -> tuple[Tensor, Tensor]:
         """beta = 1 - a / a' and the posterior's beta (1 - a') / (1 - a); a and a' are alpha_bar at t and t_next."""
         (alpha, sigma), (alpha_next, sigma_next) = self.coefficients(t, x), self.coefficients(t_next, x)
@@ -324,7 +331,10 @@ class FlowSchedule(Schedule):
 
     def sampling_timesteps(self, steps: int) -> Tensor:
         levels = self.grid(steps) if self.grid else self._twice_shifted_grid(steps)
-        return torch.cat([(levels * self.train_timesteps).float(), torch.zeros(1)])
+        return self.ending_clean(levels * self.train_timesteps)
+
+    def ending_clean(self, timesteps: Tensor) -> Tensor:
+        return torch.cat([timesteps.float(), torch.zeros(1)])
 
     def multistep_timesteps(self, steps: int) -> Tensor:
         """As in diffusers, the first level is just short of pure noise, whose log SNR is infinite."""

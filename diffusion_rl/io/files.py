@@ -6,11 +6,15 @@ import os
 import re
 import secrets
 import shutil
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import platformdirs
+
+_IN_USE = (5, 32)  # Windows' "access is denied" and "sharing violation"
+_PAUSES = (0.01, 0.05, 0.2, 0.5, 1, 2, 4)
 
 
 def cache_folder() -> Path:
@@ -59,10 +63,23 @@ def publish(partial: Path, path: Path, durable: bool) -> None:
             _flush(written)
     with scratch(path) as old:
         if partial.is_dir() and path.is_dir():
-            path.replace(old)
-        partial.replace(path)
+            rename(path, old)
+        rename(partial, path)
     if durable:
         _flush(path.parent)
+
+
+def rename(path: Path, target: Path) -> None:
+    """On Windows a virus scanner may hold a fresh file open for a moment."""
+    for pause in _PAUSES:
+        try:
+            path.replace(target)
+            return
+        except OSError as error:
+            if getattr(error, "winerror", None) not in _IN_USE:
+                raise
+        time.sleep(pause)
+    path.replace(target)
 
 
 def remove_leftovers(folder: Path) -> None:

@@ -98,15 +98,23 @@ class Repository:
         Weights whose names start with one of `unused` may be missing.
         """
         options.setdefault("dtype", torch.float32)
-        options["local_files_only"] = constants.HF_HUB_OFFLINE  # or diffusers asks the hub for a list of shards
+        options |= {"subfolder": subfolder, "revision": self.revision, "output_loading_info": True}
         what = f"{self.name} {subfolder}".strip()
         with loading(what):
-            network, report = kind.from_pretrained(
-                self.name, subfolder=subfolder, revision=self.revision, output_loading_info=True, **options
-            )
+            network, report = self._from_pretrained(kind, options)
         if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
             raise InputError(f"{what} lacks {len(missing)} weights of a {type(network).__name__}, such as {missing[0]}")
         return network.eval().requires_grad_(False)
+
+    def _from_pretrained(self, kind: Any, options: dict[str, Any]) -> Any:
+        """diffusers asks the hub for a model's list of shards, even if all of them are in the cache."""
+        try:
+            return kind.from_pretrained(self.name, local_files_only=constants.HF_HUB_OFFLINE, **options)
+        except Exception:
+            if not (constants.HF_HUB_OFFLINE or Path(self.name).is_dir()):
+                with suppress(Exception):  # the first failure is the one to report
+                    return kind.from_pretrained(self.name, local_files_only=True, **options)
+            raise
 
     def tokenizer(self, kind: Any, subfolder: str = "") -> Any:
         what = f"the tokenizer of {self.name} {subfolder}".strip()

@@ -1,12 +1,13 @@
 """Images as tensors. Between modules they are floats [B, 3, H, W] in [0, 1]."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
@@ -92,6 +93,18 @@ def labelled(rows: dict[str, Image.Image]) -> Image.Image:
         sheet.paste(image, (0, top + label_height))
         top += label_height + image.height
     return sheet
+
+
+def headed(sheet: Image.Image, headings: Sequence[str]) -> Image.Image:
+    """Write each heading above its equal share of the sheet's width."""
+    width = sheet.width // len(headings)
+    font_size = max(12, min(width // 20, sheet.width // 60))
+    wrapped = [textwrap.wrap(text, int(1.8 * width / font_size), max_lines=4, placeholder="...") for text in headings]
+    top = round(1.3 * font_size * max(map(len, wrapped))) + 2 * _GAP
+    whole = ImageOps.expand(sheet, (0, top, 0, 0), "white")
+    for column, lines in enumerate(wrapped):
+        ImageDraw.Draw(whole).text((_GAP + column * width, _GAP), "\n".join(lines), "black", font_size=font_size)
+    return whole
 
 
 def save_png(image: Image.Image, path: Path, **texts: str) -> None:

@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+from datetime import timedelta
 
 from rich.console import Console
 from rich.highlighter import NullHighlighter
@@ -17,6 +18,7 @@ terminal = Console(stderr=True)
 """Messages and the progress bar share this console, so that messages scroll above the bar."""
 
 SECONDS_BETWEEN_LINES = 10
+_BAR_WIDTH = 20
 
 
 class _Formatter(logging.Formatter):
@@ -55,16 +57,19 @@ def _handler() -> logging.Handler:
 
 
 class Counter:
-    """Work that ends sooner than the first line is due prints nothing."""
+    """A progress bar, as a line now and then. Work that ends sooner than the first line is due prints nothing."""
 
     def __init__(self, label: str, total: int) -> None:
         self.label = label
         self.total = total
         self.done = 0
-        self.last_line_time = time.monotonic()
+        self.started = self.last_line_time = time.monotonic()
 
     def add(self, count: int) -> None:
         self.done += count
-        if time.monotonic() - self.last_line_time >= SECONDS_BETWEEN_LINES:
-            self.last_line_time = time.monotonic()
-            log.info("%s: %d of %d", self.label, self.done, self.total)
+        now = time.monotonic()
+        if now - self.last_line_time >= SECONDS_BETWEEN_LINES:
+            self.last_line_time = now
+            bar = ("#" * (_BAR_WIDTH * self.done // self.total)).ljust(_BAR_WIDTH, "-")
+            left = timedelta(seconds=round((now - self.started) * (self.total / self.done - 1)))
+            log.info("%s: %d of %d [%s] %s left", self.label, self.done, self.total, bar, left)

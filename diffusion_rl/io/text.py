@@ -14,6 +14,7 @@ log = redaction.logger(__name__)
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 # Any bytes pass for Windows-1252, in which other alphabets come out as whole words of accents or signs among letters.
 _NOT_WESTERN = re.compile(r"[\xc0-\xff]{4}|\b[\xc0-\xff]{3}\b|[^\x00-\x7f]{6}|[\xb1\xb3\xb6\xb9\xbe][a-z]")
+_INSTRUCTION = re.compile(r"(?<!\S)--[a-zA-Z][\w-]*|<(?:lora|lyco|hypernet):[^>]*>")
 _BYTE_ORDER_MARK = "\ufeff"
 _ZERO_WIDTH_SPACE = "\u200b"
 _DOS_END_OF_FILE = "\x1a"
@@ -42,6 +43,16 @@ def read_text(path: str | Path, max_bytes: int = limits.TEXT_FILE_BYTES, may_be_
             return decode(file.read(max_bytes), str(path))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
+
+
+def check_prompt(text: str, name: str) -> None:
+    """Refuse what other tools read as an instruction, and a text encoder would read as words."""
+    if found := _INSTRUCTION.findall(text):
+        raise InputError(
+            f"{name}: {', '.join(found):.80} looks like another tool's option, and would be read as words. Delete it; "
+            "sample.negative_prompt, sample.size and model.loras take the place of such options. Prompts in a .jsonl "
+            "file are read as they are"
+        )
 
 
 def clean_line(text: str, name: str) -> str:

@@ -15,8 +15,10 @@ from diffusion_rl.io.files import hash_texts, sha256
 from diffusion_rl.io.hub import checksum
 from diffusion_rl.io.images import Size
 from diffusion_rl.models.families import cascade, flux, klein, pixel, qwen_image, sd, sd3, sdxl, z_image
-from diffusion_rl.models.few_steps import as_few_step, few_steps_of, with_own_steps
+from diffusion_rl.models.few_steps import as_few_step, describe_sampler, with_distillation, with_own_steps
 from diffusion_rl.models.model import DiffusionModel
+from diffusion_rl.models.placement import check_can_quantize
+from diffusion_rl.models.schedulers import ending_clean, with_sampler
 from diffusion_rl.models.source import INDEX, SingleFile, Source, check_checkpoint, guess_configs
 from diffusion_rl.models.weights.delta import merge_into
 from diffusion_rl.models.weights.files import lora_files, read_lora
@@ -47,12 +49,23 @@ def load_model(config: Sections) -> DiffusionModel:
 
     Denoisers and large text encoders have the dtype of their files until the model is placed. The rest is fp32.
     """
-    model = _build(config) if config.unet.architecture else _load_pretrained(config)
+    check_can_quantize(config.model.quantize)
+    if config.unet.architecture:
+        model = _build(config)
+    else:
+        source = open_source(config.model)
+        pipeline = supported_pipeline(source)
+        config = with_distillation(config, source)
+        model = _load_pretrained(config, source, pipeline)
     _check_keys_apply(config, model)
     if not config.unet.architecture:
         model.fingerprints = _fingerprints(config.model, model)
-    if model.source and (steps := few_steps_of(config.model, model.source)):
-        model = as_few_step(model, steps)
+    if model.source and (model.codec.has_latents or config.model.few_steps):
+        scheduler = ending_clean(model.scheduler_config) if config.model.ends_clean else model.scheduler_config
+        model = replace(model, scheduler_config=with_sampler(scheduler, config.sample, bool(config.model.few_steps)))
+    if model.source and config.model.few_steps:
+        model = as_few_step(model, config.model.few_steps)
+        describe_sampler(model, config)
     if config.model.tile_vae:
         model.networks["vae"].enable_tiling()
     for lora in config.model.loras:
@@ -72,7 +85,7 @@ def fitted_to_model(stage: Staged) -> Staged:
         return stage
     source = open_source(stage.model)
     supported_pipeline(source)
-    return with_own_steps(stage, few_steps_of(stage.model, source))
+    return with_own_steps(with_distillation(stage, source))
 
 
 def _fingerprints(config: ModelConfig, model: DiffusionModel) -> dict[str, str]:
@@ -129,9 +142,7 @@ def supported_pipeline(source: Source) -> str:
     return str(pipeline)
 
 
-def _load_pretrained(config: Sections) -> DiffusionModel:
-    source = open_source(config.model)
-    pipeline = supported_pipeline(source)
+def _load_pretrained(config: Sections, source: Source, pipeline: str) -> DiffusionModel:
     if source.replacement_vae and not source.has("vae"):
         raise InputError("model.vae has no effect, because the model works on pixels")
     return replace(_FAMILIES[pipeline](source, config), source=source)

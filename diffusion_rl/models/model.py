@@ -173,6 +173,8 @@ class Family:
     exports_scaled_lora: bool = False
     """Whether alpha / rank is multiplied into an exported LoRA, for ComfyUI, which does not read diffusers' alpha."""
     editing: Editing | None = None
+    stock_remark: str = ""
+    """What the model card says of how stock diffusers differs."""
     editing_twin: str | None = None
     """An editing model whose single file has the same keys. Only data with sources can show that it was meant."""
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -12,11 +13,20 @@ from diffusion_rl import plugins
 from diffusion_rl.config.sections import Sections
 from diffusion_rl.errors import InputError
 from diffusion_rl.models.model import Denoiser, DiffusionModel
-from diffusion_rl.parallel.precision import store_frozen_layers
+from diffusion_rl.parallel.launch import connect
+from diffusion_rl.parallel.precision import store_frozen_layers, widen_when_used
 from diffusion_rl.parallel.strategy import Parallel
 
 _STORAGE = {"fp8": (torch.float8_e4m3fn, 448), "int8": (torch.int8, 127)}
 """Each dtype with its largest value."""
+
+
+def check_can_quantize(kind: str | None) -> None:
+    """Call it before the weights are fetched."""
+    if kind == "nf4" and not find_spec("bitsandbytes"):
+        raise InputError("this model is stored in 4 bits (model.quantize nf4), which needs: pip install bitsandbytes")
+    if kind in ("fp8", "nf4") and connect().device.type == "mps":
+        raise InputError(f'model.quantize = "{kind}": a Mac\'s GPU does not have it; use "int8"')
 
 
 def place(model: DiffusionModel, config: Sections, parallel: Parallel, dtype: torch.dtype) -> None:
@@ -47,6 +57,12 @@ def _place_denoiser(denoiser: Denoiser, config: Sections, parallel: Parallel, dt
     if config.train.compile:  # blocks of one class share a limit on their compiled forms, past which they run plainly
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
     for number, block in enumerate(blocks):
+        if (
+            dtype == torch.float32
+            and parallel.device.type != "cpu"
+            and not (config.model.quantize or parallel.is_sharded)
+        ):
+            widen_when_used(block)
         store_frozen_layers(block, dtype)
         if config.model.quantize:
             quantize(block, partial(denoiser.quantized_as, config.model.quantize, number), dtype)

@@ -40,8 +40,13 @@ class Sampler:
         self.eta = settings.eta
         self.batch_size = settings.batch_size
         self.is_multistep = settings.sampler == MULTISTEP
-        timesteps = schedule.multistep_timesteps if self.is_multistep else schedule.sampling_timesteps
-        self.timesteps = timesteps(settings.steps)
+        if settings.timesteps:  # of which a look with fewer steps takes some
+            places = torch.arange(settings.steps) * len(settings.timesteps) // settings.steps
+            self.timesteps = schedule.ending_clean(torch.tensor(settings.timesteps)[places])
+        elif self.is_multistep:
+            self.timesteps = schedule.multistep_timesteps(settings.steps)
+        else:
+            self.timesteps = schedule.sampling_timesteps(settings.steps)
 
     def times(self, positions: Positions, device: torch.device) -> Tensor:
         return self.timesteps[list(positions)].to(device)
@@ -174,6 +179,8 @@ def check_settings(model: DiffusionModel, settings: SampleConfig, steps_section:
     timesteps = len(model.schedule.training_timesteps())
     if isinstance(model.schedule, DiscreteSchedule) and model.schedule.spacing == "consistency":
         timesteps = model.schedule.distilled_levels
+    if settings.timesteps:
+        timesteps = len(settings.timesteps)
     if settings.steps > timesteps:
         raise InputError(f"{steps_section}.steps = {settings.steps}: the schedule has only {timesteps} timesteps")
     if (settings.guidance_scale or 0) > 1 and not model.supports_guidance:
@@ -192,13 +199,20 @@ def check_settings(model: DiffusionModel, settings: SampleConfig, steps_section:
 
 
 def _check_sampler(model: DiffusionModel, settings: SampleConfig) -> None:
-    if settings.sampler is None:
-        return
-    if model.few_steps:
-        raise InputError("sample.sampler: a few-step model keeps its own sampler; leave this key out")
-    first_order = "ddim" if isinstance(model.schedule, DiscreteSchedule) else "euler"
-    if settings.sampler not in (first_order, MULTISTEP):
-        raise InputError(f'sample.sampler = "{settings.sampler}": this model takes "{first_order}" or "{MULTISTEP}"')
+    is_discrete = isinstance(model.schedule, DiscreteSchedule)
+    if not (is_discrete and model.codec.has_latents):  # for which no stock pipeline could draw the same
+        first_order = "ddim" if is_discrete else "euler"
+        if settings.sampler not in (None, first_order, MULTISTEP):
+            raise InputError(
+                f'sample.sampler = "{settings.sampler}": this model takes "{first_order}" or "{MULTISTEP}"'
+            )
+        if settings.timesteps and not model.codec.has_latents:
+            raise InputError("sample.timesteps does not apply to a model that works on pixels")
+    noisiest = float(model.schedule.training_timesteps()[-1])
+    for timestep in settings.timesteps or []:
+        if timestep > noisiest or (is_discrete and timestep % 1):
+            kind = "whole numbers" if is_discrete else "numbers"
+            raise InputError(f"sample.timesteps: this model's are {kind} up to {noisiest:g}, and {timestep:g} is not")
     if settings.sampler == MULTISTEP and settings.eta and "eta" in settings.model_fields_set:
         raise InputError(f'an eta of {settings.eta:g} has no effect, because the sampler "{MULTISTEP}" adds no noise')
 

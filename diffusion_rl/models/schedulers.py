@@ -9,6 +9,7 @@ import diffusers
 import torch
 
 from diffusion_rl.config.model import SchedulerConfig
+from diffusion_rl.config.sections import MULTISTEP, SampleConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.schedules import (
     ConsistencySchedule,
@@ -47,7 +48,10 @@ _DIFFUSIONS = (
 CONSISTENCY = ("LCMScheduler", "TCDScheduler")
 EULER = ("EulerDiscreteScheduler", "EulerAncestralDiscreteScheduler")
 _OWN_ETAS = {"EulerAncestralDiscreteScheduler": 1.0}
-_IS_FEW_STEP = "_is_few_step"
+_BY_SAMPLER = {"ddim": "DDIMScheduler", "euler": EULER[0], "euler_a": EULER[1], "lcm": CONSISTENCY[0]}
+_MAY_END_NOISY = ("DDIMScheduler", "DDIMParallelScheduler", "PNDMScheduler", *CONSISTENCY)
+# Notes of our own in a config. Like all that start so, they are neither exported nor fingerprinted.
+_OWN_CLASS, _OWN_SAMPLER, _FIRST_TIMESTEP = "_own_class", "_has_own_sampler", "_first_timestep"
 _UNSUPPORTED = (
     "thresholding",
     "use_dynamic_shifting",
@@ -127,7 +131,7 @@ def _changed_diffusion(saved: dict[str, Any], changes: dict[str, Any]) -> dict[s
         changes["rescale_betas_zero_snr"] = changes.pop("zero_terminal_snr")
     if changes.get("rescale_betas_zero_snr"):
         changes.setdefault("timestep_spacing", "trailing")
-    resolved = saved | changes | {"_class_name": "DDIMScheduler"}
+    resolved = saved | changes | {"_class_name": "DDIMScheduler", _OWN_CLASS: saved["_class_name"]}
     beta_keys = changes.keys() & _BETA_KEYS
     if not beta_keys:
         return resolved
@@ -175,24 +179,46 @@ def build_schedule(config: dict[str, Any]) -> Schedule:
         clip=config.get("clip_sample_range", 1.0) if config.get("clip_sample", True) else None,
         learned_variance=config.get("variance_type") == "learned_range",
     )
-    return _with_own_sampler(schedule, config) if config.get(_IS_FEW_STEP) else schedule
+    return _with_own_sampler(schedule, config) if has_own_sampler(config) else schedule
 
 
-def few_step_scheduler(config: dict[str, Any]) -> dict[str, Any]:
-    """The config of a distilled model. One whose checkpoint has an ordinary sampler takes trailing Euler steps."""
-    if is_flow(config):
+def has_own_sampler(config: dict[str, Any]) -> bool:
+    """Whether its class decides how pictures are drawn. Otherwise they are drawn by DDIM."""
+    return bool(config.get(_OWN_SAMPLER))
+
+
+def ending_clean(config: dict[str, Any]) -> dict[str, Any]:
+    """Most samplers ignore `set_alpha_to_one`, so a checkpoint that has one of those may set it carelessly."""
+    if config.get(_OWN_CLASS, config["_class_name"]) in _MAY_END_NOISY or config.get("set_alpha_to_one", True):
         return config
-    if config["_class_name"] in CONSISTENCY:
-        return config | {_IS_FEW_STEP: True}
-    name = config["_class_name"] if config["_class_name"] in EULER else EULER[0]
-    return config | {"_class_name": name, "timestep_spacing": "trailing", _IS_FEW_STEP: True}
+    return config | {"set_alpha_to_one": True}
+
+
+def with_sampler(config: dict[str, Any], settings: SampleConfig, is_distilled: bool) -> dict[str, Any]:
+    """The config of the sampler that is asked for. A distilled model keeps its own, or takes trailing Euler steps."""
+    if is_flow(config):
+        return config | {"shift_terminal": None} if is_distilled and config.get("shift_terminal") else config
+    if not (is_distilled or settings.timesteps or settings.sampler not in (None, "ddim", MULTISTEP)):
+        return config
+    own = config.get(_OWN_CLASS, config["_class_name"])
+    name = _BY_SAMPLER.get(settings.sampler or "") or (
+        own if is_distilled and own in (*CONSISTENCY, *EULER) else EULER[0]
+    )
+    if name == _BY_SAMPLER["ddim"] and not settings.timesteps:
+        return config | {"_class_name": name, "timestep_spacing": "trailing"}
+    if name == _BY_SAMPLER["ddim"]:  # the same steps, by a stock class that can be given timesteps
+        name = EULER[0]
+    config = config | {"_class_name": name, _OWN_SAMPLER: True}
+    if settings.timesteps:
+        config[_FIRST_TIMESTEP] = min(int(settings.timesteps[0]), config.get("num_train_timesteps", 1000) - 1)
+    return config if name in CONSISTENCY else config | {"timestep_spacing": "trailing"}
 
 
 def _with_own_sampler(schedule: DiscreteSchedule, config: dict[str, Any]) -> DiscreteSchedule:
     """Euler's method is DDIM with eta 0, and its ancestral form DDIM with eta 1. So is TCD, on LCM's timesteps."""
     name = config["_class_name"]
     if name in EULER:
-        initial_std = float((1 - schedule.alpha_bar[-1]).sqrt())
+        initial_std = float((1 - schedule.alpha_bar[config.get(_FIRST_TIMESTEP, -1)]).sqrt())
         return replace(schedule, ends_clean=True, clip=None, initial_std=initial_std, own_eta=_OWN_ETAS.get(name))
     levels = config.get("original_inference_steps", 50)
     schedule = replace(schedule, spacing="consistency", distilled_levels=levels, ends_clean=name == CONSISTENCY[0])

@@ -48,6 +48,9 @@ class Source(Repository):
     def scheduler(self) -> dict[str, Any]:
         return self.json("scheduler/scheduler_config.json", "scheduler_config.json")
 
+    def config_of(self, component: str) -> dict[str, Any]:
+        return self.json(f"{component}/config.json")
+
     def component(self, kind: Any, name: str, **options: Any) -> Any:
         """The network that the pipeline has under `name`, which must be a `kind`."""
         if name == "vae" and self.replacement_vae:
@@ -132,7 +135,7 @@ class SingleFile(Source):
 
     def scheduler(self) -> dict[str, Any]:
         """With what the file's markers say, as ComfyUI and AUTOMATIC1111 read them."""
-        keys, metadata = _header(self.file)
+        keys, metadata = read_header(self.file)
         if any(key.startswith("edm_") for key in keys):
             raise InputError(f"{self.file} is marked as an EDM model, which is not supported")
         marked: dict[str, Any] = {}
@@ -150,7 +153,7 @@ class SingleFile(Source):
         return saved | marked
 
     def holds(self, kind: Any, name: str) -> bool:
-        keys, _ = _header(self.file)
+        keys, _ = read_header(self.file)
         if name == "vae":
             return any(key.startswith(_VAE_KEYS) for key in keys)
         if name.startswith("text_encoder"):
@@ -199,7 +202,7 @@ class SingleFile(Source):
 
 
 def check_checkpoint(file: str) -> None:
-    keys, _ = _header(file)
+    keys, _ = read_header(file)
     if any("lora_" in key or ".lora." in key for key in keys):
         raise InputError(f"{file} is a LoRA; name its base model in model.pretrained, and it in load.path")
     # diffusers would read such weights without their scales.
@@ -211,7 +214,7 @@ def guess_configs(file: str) -> str:
     """The hub repository whose configs diffusers would use for this file."""
     with loading(file):
         repository = converters.fetch_diffusers_config(_tensors(file))["pretrained_model_name_or_path"]
-    if doubt := _doubt_about(repository, _header(file)[0]):
+    if doubt := _doubt_about(repository, read_header(file)[0]):
         raise InputError(f"{file}: {doubt}. Set model.config to the hub id or the folder of the model that it is like")
     log.info("%s is taken for a model like %s; model.config can name another, or a local folder", file, repository)
     return repository
@@ -231,7 +234,7 @@ def _doubt_about(guess: str, keys: list[str]) -> str | None:
     return None
 
 
-def _header(file: str) -> tuple[list[str], dict[str, str]]:
+def read_header(file: str) -> tuple[list[str], dict[str, str]]:
     if not Path(file).is_file():
         raise InputError(f"{file}: no such file")
     with loading(file), safe_open(file, "pt") as opened:

@@ -29,7 +29,7 @@ from diffusion_rl.functional.batching import chunks
 from diffusion_rl.io.hub import Repository
 from diffusion_rl.io.messages import Counter
 from diffusion_rl.models.source import Source
-from diffusion_rl.parallel.precision import has_bf16
+from diffusion_rl.parallel.precision import WidenedLinear, has_bf16, widen_when_used
 
 log = redaction.logger(__name__)
 
@@ -216,8 +216,12 @@ class LanguageEncoder(ABC):
         """With `offload` the weights stay in CPU memory, and each layer visits the device only while it runs."""
         if dtype == torch.float16:  # which overflows
             dtype = torch.bfloat16 if has_bf16(device) else torch.float32
-        for parameter in self.network.parameters():  # not the buffers, whose positions need fp32
-            parameter.data = parameter.data.to(dtype)
+        if dtype == torch.float32 and device.type != "cpu":
+            widen_when_used(self.network)
+        for layer in self.network.modules():
+            if not isinstance(layer, WidenedLinear):
+                for parameter in layer.parameters(recurse=False):  # not the buffers, whose positions need fp32
+                    parameter.data = parameter.data.to(dtype)
         if offload and device.type != "cpu":
             accelerate.cpu_offload(self.network, device)
         else:

@@ -20,7 +20,7 @@ from diffusion_rl.critic.store import RATINGS, Index, Rating, Round, Store, next
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import atomic, remove_leftovers
 from diffusion_rl.io.pictures import decode_image, encode
-from diffusion_rl.io.text import clean_line
+from diffusion_rl.io.text import check_prompt, clean_line
 from diffusion_rl.page.advice import advice
 
 LORAS, LORA_INDEX = "loras", "lora.json"
@@ -263,6 +263,7 @@ class Board:
     def _prompt(self, text: str) -> str:
         if not (self.reads_text and self.takes_prompts):
             raise InputError("This run's prompts cannot be changed here.")
+        check_prompt(text, "The prompt")
         if not (prompt := clean_line(text, "The prompt")):
             raise InputError("The prompt is empty.")
         return prompt
@@ -274,6 +275,7 @@ class Board:
 
     @_action
     def try_prompt(self, text: str) -> None:
+        check_prompt(text, "The prompt")
         self.trial = Trial(clean_line(text, "The prompt") if self.reads_text else "")
 
     @_action
@@ -312,9 +314,8 @@ class Board:
         """The file to download, and the name to give it."""
         for lora in self.loras if self.folder else []:
             if self.folder and lora.number == number and lora.file:
-                return self.folder / LORAS / str(
-                    number
-                ) / lora.file, f"{self.folder.resolve().name}-{number}.safetensors"
+                name = f"{self.folder.resolve().name}-{number}.safetensors"
+                return self.folder / LORAS / str(number) / lora.file, name
         return None
 
     def view(self) -> dict[str, Any]:

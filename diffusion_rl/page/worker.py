@@ -13,7 +13,7 @@ from diffusion_rl.config.data import PromptsConfig
 from diffusion_rl.config.stage import Stage
 from diffusion_rl.critic.features import Recipe
 from diffusion_rl.critic.steering import Steering
-from diffusion_rl.errors import ChangedError, InputError, RunError
+from diffusion_rl.errors import ChangedError, InputError, RunError, is_out_of_memory
 from diffusion_rl.functional.randomness import generators_for
 from diffusion_rl.io.files import atomic
 from diffusion_rl.models.weights.files import KOHYA_FILE, LORA_FILE
@@ -113,6 +113,9 @@ class Worker:
         except Exception as error:
             if was_stopped(error):
                 raise
+            if error.__cause__ and is_out_of_memory(error.__cause__) and self.loaded.savings(in_a_micro_batch=True):
+                self.board.say("Loading the model again, with settings that need less memory")
+                raise error.__cause__ from None
             is_explained = isinstance(error, InputError | RunError)
             log.warning("%s: %s", what, error if is_explained else traceback.format_exc())
             with self.board.changing():

@@ -136,12 +136,15 @@ class OpenAIEndpoint:
 
     def _weigh(self, image: Shown, question: str) -> YesNo:
         neither = cast(YesNo | None, YesNo(0.0, 0.0))
-        answer = self._ask(image, question, _yes_or_no, neither, logprobs=True)
+        advice = "use a model that answers at once, or ask for a mark and set scale and a larger vlm.max_tokens"
+        try:
+            answer = self._ask(image, question, _yes_or_no, neither, logprobs=True)
+        except StatusError as refusal:
+            if not re.search(r"max_\w*tokens|logprobs", refusal.reason):
+                raise
+            raise InputError(f"{refusal}. A yes/no judge reads one token's probabilities; {advice}") from None
         if answer is None:
-            raise InputError(
-                f"{self.url} gave no top_logprobs, which a yes/no judge needs; "
-                "use a server and a model that give them, or ask for a mark and set scale"
-            )
+            raise InputError(f"{self.url} gave no top_logprobs, which a yes/no judge needs; {advice}")
         return answer
 
     def _ask(
@@ -153,7 +156,7 @@ class OpenAIEndpoint:
 
         options = ({"top_logprobs": _TOP_LOGPROBS} if extras else {}) | self.options
         while True:
-            body = json.dumps(chat | extras | options).encode()
+            body = json.dumps(chat | extras | options | self.config.extra).encode()
             try:
                 return request(self.url, body, self.config.timeout, self.config.retries, parse, self.headers)
             except StatusError as refusal:

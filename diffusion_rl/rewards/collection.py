@@ -2,20 +2,21 @@
 
 import os
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from traceback import extract_tb
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from diffusion_rl.config.rewards import RatingsConfig, RewardConfig
-from diffusion_rl.errors import InputError, RewardError
+from diffusion_rl.errors import InputError, RewardError, is_out_of_memory
+from diffusion_rl.functional.critic import centred_by_group
 from diffusion_rl.io.images import Size
 from diffusion_rl.io.threads import DaemonPool
 from diffusion_rl.parallel.processes import Processes
@@ -57,6 +58,8 @@ class Rewards:
         self, configs: Sequence[RewardConfig], device: torch.device, may_skip: bool = False, whole_aim: bool = True
     ) -> None:
         self.are_whole_aim = whole_aim and bool(configs)
+        self.normalized: bool | Literal["group"] = False
+        """As `trainer.normalize_rewards`."""
         self.may_skip = may_skip
         self.configs = configs
         self.device = device
@@ -67,6 +70,22 @@ class Rewards:
         # A new thread starts on GPU 0, whichever one its process uses.
         choose_gpu = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
         self._pool = DaemonPool(1, choose_gpu)
+
+    def trained_weights(self, start: Tensor, prompts: Sequence[str]) -> Tensor:
+        """[rewards]: their weights in the sum that is trained, given the starting model's scores [N, rewards]."""
+        if not self.normalized or len(self.names) == 1:
+            return self.weights
+        spread = start.std(0)
+        if self.normalized == "group" and len(set(prompts)) < len(prompts):
+            numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(prompts))}
+            spread = centred_by_group(start, torch.tensor([numbers[prompt] for prompt in prompts])).std(0)
+        # A reward that all of the starting pictures share, such as a rare yes, has no spread to go by.
+        return self.weights / torch.where(spread > 0, spread, 1.0)
+
+    def movable(self) -> list[str]:
+        """The names of the user's own rewards that can be taken off the GPU."""
+        named = zip(self.names, self.rewards, strict=True)
+        return [name for name, reward in named if isinstance(reward, CustomReward) and reward.move]
 
     def _move_offloaded(self, device: torch.device) -> None:
         for config, reward in zip(self.configs, self.rewards, strict=True):
@@ -98,6 +117,8 @@ class Rewards:
                 )
             with _named_failures(name):
                 score = reward.with_gradient(image, [prompt])
+            _check_kind(name, score)
+            with _named_failures(name):
                 is_on_graph = isinstance(score, Tensor) and score.requires_grad
                 has_gradient = is_on_graph and torch.autograd.grad(score.sum(), image, allow_unused=True)[0] is not None
             if not has_gradient:
@@ -124,6 +145,8 @@ class Rewards:
         for index, (name, reward) in enumerate(zip(self.names, self.rewards, strict=True)):
             with _named_failures(name):
                 result = reward(images, prompts)
+            _check_kind(name, result)
+            with _named_failures(name):
                 skipped = self._skipped(result, prompts)
                 if skipped:
                     result = [0.0 if score is None else score for score in result]
@@ -150,8 +173,7 @@ class Rewards:
                     scores = checkpoint(reward.with_gradient, images, prompts, use_reentrant=False)
                 else:
                     scores = reward.with_gradient(images, prompts)
-                scores = scores.to(images)
-            columns.append(_checked(name, scores, images))
+            columns.append(_checked(name, scores.to(images), images))
         return torch.stack(columns, dim=1)
 
 
@@ -219,9 +241,9 @@ def _named_input_errors(name: str) -> Iterator[None]:
 def _named_failures(name: str) -> Iterator[None]:
     try:
         yield
-    except (torch.OutOfMemoryError, MemoryError):  # which have their own advice
-        raise
     except Exception as error:
+        if is_out_of_memory(error):  # which has its own remedies
+            raise
         raise RewardError(f"reward {name} failed: {type(error).__name__}: {error}{_users_line(error)}") from error
 
 
@@ -232,12 +254,22 @@ def _users_line(error: Exception) -> str:
     return f" (line {frames[-1].lineno} of {Path(frames[-1].filename).name})" if frames else ""
 
 
+def _check_kind(name: str, result: Any) -> None:
+    first = result[0] if isinstance(result, list | tuple) and result else result
+    if isinstance(first, Mapping | str | set):
+        returned = f"a {type(first).__name__}" + ("" if first is result else " for each image")
+        raise RewardError(
+            f"reward {name} returned {returned}: {first!r:.80}. It must return a list or a tensor with one number for "
+            "each image; several scores are several entries of rewards"
+        )
+
+
 def _checked(name: str, scores: Tensor, images: Tensor) -> Tensor:
     count = len(images)
-    if scores.shape not in ((count,), (count, 1)):
-        raise RewardError(
-            f"reward {name} returned the shape {list(scores.shape)} for {count} images, and not [{count}]"
-        )
+    is_one_for_one = count == 1 and scores.ndim == 0  # as `squeeze` leaves it
+    if scores.shape not in ((count,), (count, 1)) and not is_one_for_one:
+        returned = f"the shape {list(scores.shape)}" if scores.ndim else "one number"
+        raise RewardError(f"reward {name} returned {returned} for {count} images; it must give one for each image")
     is_the_models_fault = images.requires_grad and (~images.isfinite()).any()  # then the loop skips the update
     if (~scores.isfinite()).any() and not is_the_models_fault:
         raise RewardError(f"reward {name} returned NaN or infinity")

@@ -201,9 +201,9 @@ class RunFolder:
                     shutil.copyfile(source, partial)
         self.rewind(step)
 
-    def take_scored_pictures(self, earlier: "RunFolder") -> None:
-        """Have the scored pictures and the ratings of the run that this one goes on from."""
-        for name, writing in ((SCORED, self.ledger.writing), (RATINGS, atomic)):
+    def take_inputs(self, earlier: "RunFolder") -> None:
+        """Have the scored pictures, the ratings and the written captions of the run that this one goes on from."""
+        for name, writing in ((SCORED, self.ledger.writing), (RATINGS, atomic), ("captions", atomic)):
             if (earlier.path / name).is_dir() and not (self.path / name).exists():
                 with writing(self.path / name) as partial:
                     shutil.copytree(earlier.path / name, partial)

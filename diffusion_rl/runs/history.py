@@ -1,8 +1,8 @@
-"""A run as its files tell it: what it measured, which step it exported, and a summary in sentences."""
+"""A run as its files tell it: what it measured, which step it exported, and the figures and alarms in sentences."""
 
 import math
 import re
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from PIL import ImageChops, ImageStat
 
@@ -10,12 +10,17 @@ from diffusion_rl.config.base import EXPORT_MANIFEST
 from diffusion_rl.config.parsing import read_json
 from diffusion_rl.evaluation.best import (
     DRIFT_OF_A_NEW_SEED,
+    SOURCES,
+    Gain,
     Row,
     describe_choice,
+    gain_in,
+    gain_of,
     is_over_kid_limit,
     looks_by_step,
 )
 from diffusion_rl.runs.folder import RunFolder
+from diffusion_rl.runs.lineage import training_of
 from diffusion_rl.runs.previews import read_samples
 
 _FURTHEST_PROMPTS = 3
@@ -24,31 +29,9 @@ _INVISIBLE_LEVELS = 2  # of 255, on average
 _TRENDS = {"validation/loss": "Validation loss", "eval/fid": "FID", "eval/kid_mean": "KID"}
 
 
-class Gain(NamedTuple):
-    reward: float
-    gain: float
-    stderr: float
-
-
 class Drift(NamedTuple):
     drift: float
     variety: float
-
-
-def held_out(look: Row, *names: str) -> list[float] | None:
-    """These figures of one step: the evaluation's, which draws more images, or else the watch's."""
-    for source in ("eval", "watch"):
-        values = [look.get(f"{source}/{name}") for name in names]
-        if all(value is not None for value in values):
-            return cast(list[float], values)
-    return None
-
-
-def gain_of(look: Row, reward: str | None = None) -> Gain | None:
-    """The gain of one reward, or else that of the weighted sum that was trained."""
-    ending = f"/{reward}" if reward else ""
-    values = held_out(look, f"reward{ending}", f"reward_gain{ending}", f"reward_gain_stderr{ending}")
-    return Gain(*values) if values else None
 
 
 def named_gains(look: Row) -> dict[str, Gain]:
@@ -59,8 +42,8 @@ def named_gains(look: Row) -> dict[str, Gain]:
 
 
 def drift_of(look: Row) -> Drift | None:
-    values = held_out(look, "drift", "variety")
-    return Drift(*values) if values else None
+    figures: list[list[Any]] = [[look.get(f"{source}/{name}") for name in Drift._fields] for source in SOURCES]
+    return next((Drift(*values) for values in figures if None not in values), None)
 
 
 class Summary(NamedTuple):
@@ -99,27 +82,33 @@ class History:
         steps = {self.shown_step(), max(self.prompt_looks, default=None)}
         return [look for step, look in sorted(self.prompt_looks.items()) if step in steps]
 
-    def summary(self) -> Summary:
-        return Summary(self._look_facts() + self._trends() + self._critic_facts(), self._alarms())
+    def reward_names(self) -> list[str]:
+        return training_of(self.config).rewards if self.config.get("trainer") else []
+
+    def summary(self, only_shown_step: bool = False) -> Summary:
+        return Summary(self._look_facts() + self._trends() + self._critic_facts(), self._alarms(only_shown_step))
 
     def _critic_facts(self) -> list[str]:
         row = next((row for row in reversed(self.rows) if row.get("critic/r2") is not None), None)
         if row is None:
             return []
-        return [
-            f"By step {row['step']} the critic had asked for {row['critic/scores']} scores. On those that it has not "
-            f"seen it has an R2 of {row['critic/r2']:.2f}, and puts {row['critic/agreement']:.0%} of pairs in order."
+        facts = [
+            f"The critic learned from {row['critic/scores']} scored pictures. On those that it has not seen it has an "
+            f"R2 of {row['critic/r2']:.2f}, and puts {row['critic/agreement']:.0%} of pairs in order."
         ]
+        if strength := row.get("critic/strength"):
+            how = "as it was set" if self.setting("trainer", "strength") else "which was found by drawing"
+            facts.append(f"It steered at a strength of {strength:g}, {how}.")
+        return facts
 
     def _look_facts(self) -> list[str]:
         step, look = self.shown_step(), self.shown_look()
         if step == 0 and self.exported_step != 0:
             return []
         facts = []
-        if total := gain_of(look):
+        if gain_in(look, "watch") and (total := gain_in(look, "eval")):
             facts.append(
-                f"Reward on held-out seeds: {total.reward - total.gain:.4f} before, {total.reward:.4f} after step "
-                f"{step} (gain {total.gain:+.4f}, standard error {total.stderr:.4f})."
+                f"In the evaluation: gain {total.gain:+.4f} at step {step}, standard error {total.stderr:.4f}."
             )
         for name, own in named_gains(look).items():
             facts.append(f"Reward {name}: gain {own.gain:+.4f} at step {step}, standard error {own.stderr:.4f}.")
@@ -131,7 +120,8 @@ class History:
         return facts
 
     def _trends(self) -> list[str]:
-        labels = _TRENDS if gain_of(self.shown_look()) else _TRENDS | {"reward/mean": "Reward in rollouts"}
+        has_a_better_figure = gain_of(self.shown_look()) or "ratings" in self.reward_names()
+        labels = _TRENDS if has_a_better_figure else _TRENDS | {"reward/mean": "Reward in rollouts"}
         end = self.shown_step() or math.inf
         facts = []
         for metric, label in labels.items():
@@ -140,10 +130,11 @@ class History:
                 facts.append(f"{label}: {first[metric]:.4g} at first, {last[metric]:.4g} at step {last['step']}.")
         return facts
 
-    def _alarms(self) -> list[str]:
+    def _alarms(self, only_shown_step: bool) -> list[str]:
         alarms = []
         for look in self.shown_prompt_looks():
-            alarms += [f"At step {look['step']} {warning}." for warning in look["warnings"]]
+            if look["step"] == self.shown_step() or not only_shown_step:
+                alarms += [f"At step {look['step']} {warning}." for warning in look["warnings"]]
         alarms += self._far_prompts()
         if self._has_hardly_changed():
             more = "trainer.strength" if self.setting("trainer", "type") == "critic" else "train.lr"
@@ -154,7 +145,8 @@ class History:
         max_kid = self.setting("evaluate", "max_drift")
         if over := [step for step, look in self.looks.items() if is_over_kid_limit(look, max_kid)]:
             alarms.append(f"The KID from the start passed its limit of {max_kid:g} at step {over[0]}.")
-        if self.exported_step is not None and (choice := describe_choice(self.rows, self.exported_step, max_kid)):
+        choice = None if self.exported_step is None else describe_choice(self.rows, self.exported_step, max_kid)
+        if choice and not (only_shown_step and choice.startswith("The last step")):
             alarms.append(choice)
         return alarms
 
@@ -170,7 +162,8 @@ class History:
     def _far_prompts(self) -> list[str]:
         """The watch's tests find only collapse. Pictures that have moved far may have lost their subject too."""
         step = self.shown_step()
-        rows = self.prompt_looks[step]["prompts"] if step in self.prompt_looks else []
+        is_of_rewards = step in self.prompt_looks and "watch/drift" in self.shown_look()
+        rows = self.prompt_looks[step or 0]["prompts"] if is_of_rewards else []
         far = [row for row in rows if row["prompt"] and (row["drift"] or 0) > DRIFT_OF_A_NEW_SEED]
         far.sort(key=lambda row: -row["drift"])
         named = ", ".join(f'"{row["prompt"]}" ({row["drift"]:.1f})' for row in far[:_FURTHEST_PROMPTS])

@@ -39,6 +39,9 @@ def check_inputs(config: Config) -> None:
             if key not in ("output_dir", "load.path"):
                 _check_location(key, location, folders)
     _check_picture_folders(config)
+    own = Path(config.output_dir)
+    if is_where_a_run_writes(own, [run for run in map(RunFolder, own.resolve().parents) if run.is_a_run]):
+        raise InputError(f"output_dir: another run writes its own files in {own}; choose another folder")
     for folder in folders:
         folder.check_no_foreign_files()
 

@@ -16,7 +16,7 @@ CARD = "README.md"
 CARD_PICTURES = tuple(f"sample-{number}.png" for number in range(1, 5))
 CARD_COMPARISON = "before-after.png"
 CARD_FILES = (CARD, CARD_COMPARISON, *CARD_PICTURES)
-"""Users edit model cards and write their own, so an export does without these where their names are taken."""
+"""Users edit model cards and write their own, so a new export sets theirs aside under other names."""
 
 FILES = (LEDGER, "config.json", "versions.json", "notes.json", "metrics.jsonl", "watch.jsonl", REPORT)
 FOLDERS = ("export", "snapshots", "samples", "tensorboard", "scored", "checkpoints")
@@ -26,15 +26,16 @@ _HEAD_BYTES = 512
 
 _CHECKPOINT = r"checkpoint\.json|(weights|average|state)\.safetensors"
 _ADAPTER = r"(raw/)?(pytorch_lora_weights|learned_embeds(-[\w-]*)?)\.safetensors|kohya/lora\.safetensors"
+_ADAPTER += r"|comfyui/[\w-]+-[0-9a-f]{6}\.safetensors"
 COMPONENT = r"(unet|transformer|vae|text_encoder|tokenizer|scheduler)(_\d+)?"
 _COMPONENT_FILE = (
     r"(scheduler_|tokenizer_)?config\.json|(tokenizer|vocab|special_tokens_map|added_tokens)\.json|merges\.txt"
     r"|spiece\.model|(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 )
-_EXPORT = rf"(diffusion_rl|model_index)\.json|{_ADAPTER}|{COMPONENT}(/({_COMPONENT_FILE}))?|raw|kohya"
+_EXPORT = rf"(diffusion_rl|model_index)\.json|{_ADAPTER}|{COMPONENT}(/({_COMPONENT_FILE}))?|raw|kohya|comfyui"
 IN_FOLDERS = re.compile(
     rf"checkpoints/(start\.safetensors|step-\d{{8,}}(\.superseded)?/({_CHECKPOINT}))"
-    r"|samples/(step-\d{8,}|before-after|scores|steered)\.png"
+    r"|samples/(step-\d{8,}|before-after|scores|steered|pictures)\.png"
     r"|scored/round-\d{4,}/(\d+\.png|round\.json)"
     rf"|(?P<export>export|snapshots/step-\d{{8,}})/({_EXPORT})"
 )

@@ -7,12 +7,13 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
+from itertools import count
 from pathlib import Path
 
 from diffusion_rl import redaction
 from diffusion_rl.config.base import EXPORT_MANIFEST
 from diffusion_rl.errors import InputError, RunError
-from diffusion_rl.io.files import atomic, files_under, publish, scratch
+from diffusion_rl.io.files import atomic, files_under, publish, rename, scratch
 from diffusion_rl.runs import layout, legacy
 
 log = redaction.logger(__name__)
@@ -90,9 +91,9 @@ class Ledger:
         with scratch(path) as partial:
             yield partial
             is_export = (partial / EXPORT_MANIFEST).exists()
-            owned = self.owned()
             if is_export:
-                owned -= self._keep_users_card(partial, path)
+                self._set_users_card_aside(path)
+            owned = self.owned()
             targets = {file: path / file.relative_to(partial) for file in files_under(partial)}
             present = set(files_under(path))
             new = set(targets.values())
@@ -111,14 +112,16 @@ class Ledger:
                 _move_one_by_one(targets)
             self.record((owned - present) | new, stamps)
 
-    def _keep_users_card(self, partial: Path, export: Path) -> set[Path]:
-        """Return the card's files that a user wrote or edited, and leave the new ones of their names out."""
+    def _set_users_card_aside(self, export: Path) -> None:
+        """The card's files that a user wrote or edited describe an earlier export, so they get other names."""
         present = {export / name for name in layout.CARD_FILES if os.path.lexists(export / name)}
-        users = present - (self.owned() - self.edited())
-        for file in users:
-            (partial / file.name).unlink(missing_ok=True)
-            log.warning("%s was written or edited by hand, so it is kept, and may describe an earlier export", file)
-        return users
+        for file in sorted(present - (self.owned() - self.edited())):
+            names = (
+                file.with_stem(f"{file.stem}.edited" + (f"-{number}" if number > 1 else "")) for number in count(1)
+            )
+            kept = next(name for name in names if not os.path.lexists(name))
+            rename(file, kept)
+            log.warning("%s was written or edited by hand, so it is kept as %s", file, kept.name)
 
     def remove(self, path: Path) -> None:
         """Delete the run's files at or under `path`, and the folders that this leaves empty."""
@@ -129,7 +132,7 @@ class Ledger:
         self.record(owned)
         if present <= owned and not path.is_symlink():
             with scratch(path) as hidden:  # so that it is never seen half deleted
-                path.replace(hidden)
+                rename(path, hidden)
         else:
             _delete_one_by_one(present & owned)
             _remove_emptied_folders(present & owned, path)

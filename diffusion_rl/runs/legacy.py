@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from diffusion_rl.config.base import EXPORT_MANIFEST, Section, is_resumable
-from diffusion_rl.config.data import FolderConfig, Splits
+from diffusion_rl.config.data import ImagesConfig, Splits
 from diffusion_rl.config.model import ModelConfig
+from diffusion_rl.config.rewards import ClassifierConfig
 from diffusion_rl.config.sections import EvaluationSampler
 from diffusion_rl.config.stage import RunConfig, Stage, UsualRate
 from diffusion_rl.config.trainers import CriticConfig, RewardBackpropConfig
@@ -23,22 +24,25 @@ from diffusion_rl.runs.layout import (
 )
 
 _CHANGED_DEFAULTS: dict[type[Section], tuple[str, ...]] = {
-    ModelConfig: ("few_steps",),
+    ModelConfig: ("few_steps", "ends_clean"),
     RewardBackpropConfig: ("normalize_gradient", "random_step"),
     CriticConfig: ("first_scores", "strength"),
+    ClassifierConfig: ("score",),
     EvaluationSampler: ("eta",),
-    FolderConfig: ("layout",),
+    ImagesConfig: ("layout", "crop_sources"),
     Splits: ("by",),
 }
 
 
 def upgrade_index(index: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint's index in the present format."""
+    if index["format_version"] >= 3:
+        return index
+    index = deepcopy(index)
+    upgrade_config(index["config"])
     if index["format_version"] == 1:
-        return _from_format_1(deepcopy(index))
-    if index["format_version"] == 2 and index["config"]["trainer"]["type"] == "critic":
-        return _with_stored_pool(deepcopy(index))
-    return index
+        return _from_format_1(index)
+    return _with_stored_pool(index) if index["config"]["trainer"]["type"] == "critic" else index
 
 
 def _with_stored_pool(index: dict[str, Any]) -> dict[str, Any]:
@@ -60,18 +64,21 @@ def _from_format_1(index: dict[str, Any]) -> dict[str, Any]:
         state["budget"] = state["trainer"].pop("budget", None)
     if "rewards" in index["config"]["trainer"]:
         state["trainer"]["has_had_signal"] = True
-    upgrade_config(index["config"])
     return index
 
 
 def upgrade_config(saved: dict[str, Any]) -> None:
     """Write into a saved config what its run did before there was a key for it."""
     if (saved.get("model") or {}).get("pretrained"):
-        saved["model"].setdefault("few_steps", False)
+        saved["model"]["few_steps"] = saved["model"].get("few_steps") or False
+    if saved.get("model"):
+        saved["model"].setdefault("ends_clean", False)
     if (evaluate := saved.get("evaluate")) and "sample" not in evaluate:
         evaluate["sample"] = {"eta": saved["sample"].get("eta", 1.0)}
     if (data := saved.get("data")) and data["type"] == "folder":
         data.setdefault("layout", "plain")
+    if data and data["type"] != "prompts":
+        data.setdefault("crop_sources", True)
     if data and data.get("splits"):
         data["splits"].setdefault("by", "order")
 
@@ -80,6 +87,12 @@ def with_stored_behaviour(stage: Stage, saved: RunConfig) -> Stage:
     """`stage`, in which the keys whose default has changed, if they are left out, are as the saved run had them."""
     if isinstance(stage.train.lr, UsualRate):
         stage = stage.model_copy(update={"train": stage.train.model_copy(update={"lr": saved.train.lr})})
+    if saved.model.few_steps and stage.model.few_steps is None:  # it was recognised, and given its makers' settings
+        sampler = {
+            name: getattr(stage.sample, name) or getattr(saved.sample, name) for name in ("sampler", "timesteps")
+        }
+        scheduler = stage.scheduler.model_copy(update={"shift": stage.scheduler.shift or saved.scheduler.shift})
+        stage = stage.model_copy(update={"sample": stage.sample.model_copy(update=sampler), "scheduler": scheduler})
     return _inheriting(stage, saved)
 
 
@@ -88,10 +101,11 @@ def _inheriting(own: Any, saved: Any) -> Any:
         return list(map(_inheriting, own, saved))
     if not (isinstance(own, Section) and isinstance(saved, Section)):
         return own
+    changed_defaults = [name for kind, names in _CHANGED_DEFAULTS.items() if isinstance(own, kind) for name in names]
     changes = {}
     for name, value in own:
         is_left_out = name not in own.model_fields_set or (value is None and not is_resumable(type(own), name))
-        if is_left_out and name in _CHANGED_DEFAULTS.get(type(own), ()) and type(saved) is type(own):
+        if is_left_out and name in changed_defaults and type(saved) is type(own):
             changes[name] = getattr(saved, name)
         elif (inherited := _inheriting(value, getattr(saved, name, None))) != value:
             changes[name] = inherited

@@ -18,7 +18,7 @@ from diffusion_rl.config.loading import validate
 from diffusion_rl.config.messages import nearest
 from diffusion_rl.config.stage import Stage
 from diffusion_rl.config.trainer_kinds import TrainerSettings
-from diffusion_rl.errors import InputError
+from diffusion_rl.errors import InputError, micro_batches
 from diffusion_rl.io.files import atomic
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.model import DiffusionModel
@@ -165,6 +165,7 @@ def _plugin_settings(model: type[BaseModel], name: str, raw: dict[str, object]) 
     return validate(model, raw, name, prefix="trainer")
 
 
+@micro_batches()
 def accumulate(trainer: Trainer, update: Update, backward: Callable[[Tensor], None] | None = None) -> dict[str, float]:
     """This process's share of the mean of each of the loss's terms. `backward` is given each micro-batch's share."""
     sums: dict[str, Tensor | float] = defaultdict(float)

@@ -17,6 +17,7 @@ from diffusion_rl.data.images import Buckets
 from diffusion_rl.data.latents import LatentCache
 from diffusion_rl.data.listed.folder import check_layout
 from diffusion_rl.data.loading import open_images, to_inputs, to_masks
+from diffusion_rl.data.sources import sources_for
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional import losses
 from diffusion_rl.functional.batching import chunks
@@ -165,8 +166,10 @@ class ImageTrainer(Trainer):
     """Opens the data, and holds some of it out."""
 
     def check_new_run(self) -> None:
+        if isinstance(self.config.data, ImagesConfig) and sources_for(self.model) == "ignored":
+            self.config.data.refuse("crop_sources", because="the model does not edit pictures")
         if isinstance(self.config.data, FolderConfig):
-            check_layout(self.config.data)
+            check_layout(self.config.data, sources_for(self.model))
 
     def captions(self) -> Captions:
         return "required" if self.model.reads_text else "ignored"
@@ -201,8 +204,8 @@ class ImageTrainer(Trainer):
     def validation_batch(self, rows: Sequence[int]) -> Any:
         """The micro-batch of these rows of `validation_examples`."""
 
-    def held_out(self, count: int) -> Iterator[Inputs]:
-        examples = self.data.read("test", "val", "train", buckets=Buckets.only(self.model.default_size))
+    def held_out(self, count: int, *splits: str) -> Iterator[Inputs]:
+        examples = self.data.read(*(splits or ("test", "val", "train")), buckets=Buckets.only(self.model.default_size))
         for rows in chunks(range(count), self.config.sample.batch_size * self.processes.count):
             if batch := list(islice(examples, len(rows))):
                 yield to_inputs(self.captioned(batch, generators_for(rows[: len(batch)], self.config.seed, "held out")))

@@ -168,7 +168,7 @@ class RewardedTrainer(Trainer):
 
     def check_new_run(self) -> None:
         if isinstance(self.config.data, PromptsConfig):
-            check_prompt_files(self.config.data)
+            check_prompt_files(self.config.data, self.model)
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return network_parameters(self.model, self.config.unet)

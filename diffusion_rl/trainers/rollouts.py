@@ -219,6 +219,7 @@ class PolicyTrainer(RewardedTrainer):
     def prepare(self) -> None:
         super().prepare()
         self.rewards.try_out(self.model.default_size, self.prompts.training[0])
+        self.rewards.normalized = self.settings.normalize_rewards
         self.rollouts = Rollouts(self.settings, self)
 
     def updates_per_epoch(self) -> int:

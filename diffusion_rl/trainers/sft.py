@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, islice, repeat
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,15 @@ from diffusion_rl.config.model import UNetArchitecture
 from diffusion_rl.config.stage import Stage
 from diffusion_rl.config.trainer_kinds import PriorConfig, SupervisedSettings
 from diffusion_rl.config.trainers import SFTConfig
-from diffusion_rl.data.examples import Example, ImageData, by_size
+from diffusion_rl.data.examples import Captions, Example, ImageData, by_size
 from diffusion_rl.data.loading import open_images
+from diffusion_rl.data.subject import name_poor_pictures, sheet_of, with_word, without_word
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.losses import denoising_loss, loss_weights, noised
 from diffusion_rl.functional.randomness import generators_for, normal_like, uniform
 from diffusion_rl.functional.schedules import Schedule
+from diffusion_rl.io.files import hash_texts
 from diffusion_rl.io.images import save_png, to_pil
 from diffusion_rl.io.pictures import images_among, list_files
 from diffusion_rl.models.conditioners import Augmentation
@@ -34,6 +36,7 @@ from diffusion_rl.models.weights.trainable import network_parameters
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.trainers.base import Update
 from diffusion_rl.trainers.images import EncodedImages, ImageTrainer, timestep_sampler
+from diffusion_rl.trainers.subject import Held, PromptAnchor, WrittenCaptions
 
 log = redaction.logger(__name__)
 
@@ -110,6 +113,11 @@ class SupervisedTrainer(ImageTrainer):
     def augmentation(self, generators: Sequence[Generator]) -> Augmentation:
         return Augmentation(generators)
 
+    def subject_prompts(self) -> tuple[str, str | None] | None:
+        """If one prompt calls up what is taught: that, and its kind's if that is known."""
+        caption = getattr(self.config.data, "caption", None)
+        return (caption, self.settings.prior.prompt if self.settings.prior else None) if caption else None
+
     def prepare(self) -> None:
         model, settings = self.model, self.settings
         if settings.prior and not model.reads_text:
@@ -185,8 +193,75 @@ class SFTTrainer(SupervisedTrainer):
     Settings = SFTConfig
     settings: SFTConfig
 
+    anchor: PromptAnchor | None = None
+
     def parameters(self) -> dict[str, nn.Parameter]:
         return network_parameters(self.model, self.config.unet, text=self._trains_text())
+
+    def captions(self) -> Captions:
+        return "optional" if self.settings.subject else super().captions()
+
+    def prepare(self) -> None:
+        subject, data = self.settings.subject, self.config.data
+        if subject and not self.model.reads_text:
+            raise InputError("trainer.subject needs a model that reads text, or no word could call the subject up")
+        super().prepare()
+        if subject and isinstance(data, FolderConfig):
+            if self.model.edits:
+                raise InputError("trainer.subject does not apply to editing")
+            self.examples = sorted(self.data.read("train"), key=lambda example: example.name)
+            everything = [*self.examples, *self.validation_examples]
+            self.written = WrittenCaptions(subject, everything, data.path, self.config.output_dir)
+            self.written_captions = self.written.read()
+
+    def begin(self) -> None:
+        super().begin()
+        subject = self.settings.subject
+        if subject is None:
+            return
+        self.processes.done_by_main(lambda: self.written.write_missing(self.model.device))
+        self.written_captions = self.written.read()
+        examples = self.captioned(self.examples, generators_for(range(len(self.examples)), self.config.seed))
+        if self.processes.is_main:
+            name_poor_pictures(examples)
+            sheet = Path(self.config.output_dir, "samples/pictures.png")
+            with self.writing(sheet) as hidden:
+                sheet_of(examples, self.model).save(hidden, "PNG")
+            log.info("Your pictures, as the model will see them: %s", sheet)
+        if subject.anchor_weight:
+            captions = [example.caption or "" for example in examples]
+            self.anchor = PromptAnchor(subject, captions, self.model, self.training_loss.cache_prompts)
+
+    def captioned(self, examples: Sequence[Example], generators: Sequence[Generator]) -> Sequence[Example]:
+        examples, subject = super().captioned(examples, generators), self.settings.subject
+        if subject is None:
+            return examples
+        texts = [example.caption or self.written_captions.get(example.name, "") for example in examples]
+        return [replace(own, caption=with_word(text, subject)) for own, text in zip(examples, texts, strict=True)]
+
+    def fingerprints(self) -> dict[str, str]:
+        if not (self.settings.subject and self.written_captions):
+            return super().fingerprints()
+        return super().fingerprints() | {"the written captions": hash_texts(self.written_captions.values())}
+
+    def _micro_batches(
+        self, examples: Sequence[Example], priors: Sequence[Example], generators: Sequence[Generator]
+    ) -> Iterator[Any]:
+        for batch in super()._micro_batches(examples, priors, generators):
+            yield batch
+            for groups in (self.anchor.near, self.anchor.wide) if self.anchor else ():
+                assert self.anchor
+                yield self.anchor.held(groups, batch.images, self.timesteps, batch.generators)
+
+    def loss(self, batch: ImageBatch | Held) -> dict[str, Tensor]:
+        if isinstance(batch, ImageBatch):
+            return super().loss(batch)
+        assert self.anchor
+        return self.anchor.loss(batch)
+
+    def subject_prompts(self) -> tuple[str, str | None] | None:
+        subject = self.settings.subject
+        return (subject.prompt, without_word(subject.prompt, subject)) if subject else super().subject_prompts()
 
     def _trains_text(self) -> bool:
         if self.settings.train_text_encoder and not self.model.text:

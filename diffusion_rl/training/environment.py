@@ -8,12 +8,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import diffusers
-import torch
 import transformers
 from huggingface_hub import utils as hub
 from safetensors import SafetensorError
 
-from diffusion_rl.errors import RunError
+from diffusion_rl.errors import RunError, is_out_of_memory
 from diffusion_rl.io.messages import show_messages
 from diffusion_rl.parallel.launch import connect, warn_of_an_unusable_gpu
 from diffusion_rl.parallel.strategy import Parallel
@@ -60,27 +59,17 @@ def explained_failures() -> Iterator[None]:
     """Turn a lack of memory or of disk space into a RunError. Other errors pass through."""
     try:
         yield
-    except RunError:
-        raise
     except Exception as error:
-        if _is_out_of_memory(error):
+        if is_out_of_memory(error):
             raise RunError(
-                "out of memory. Lower train.micro_batch_size and sample.batch_size, or set "
-                "unet.gradient_checkpointing; none of them changes the result, so the run can be resumed. If it never "
-                "got going, look at sample.size, unet.lora and model.quantize too"
+                "out of memory. Try model.quantize, a lower sample.batch_size or sample.size, or unet.lora; and see "
+                "whether another program is using the GPU"
             ) from error
         if _is_disk_full(error):
             raise RunError(
                 f"the disk is full ({error}). Earlier checkpoints are intact; make room and resume the run"
             ) from error
         raise
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    # torch's CPU allocator raises a plain RuntimeError.
-    return isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
 
 
 def _is_disk_full(error: Exception) -> bool:

@@ -90,5 +90,5 @@ class Exports:
         delta = self.recorder.checkpoints.start() | weights.result
         run, model = self.recorder.folder, self.state.trainer.model
         with run.ledger.writing(folder) as partial:
-            write_export(partial, self.config, model, delta, step, raw)
+            write_export(partial, run, self.config, model, delta, step, raw)
             write_card(partial, self.config, model, delta, self.recorder.looks, read_samples(run.preview(step)))

@@ -13,7 +13,9 @@ from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.best import choose_best, is_over_kid_limit, judge, looks_by_step
 from diffusion_rl.evaluation.evaluator import Evaluator
 from diffusion_rl.evaluation.probe import Probe, draw_previews
+from diffusion_rl.evaluation.subject import UNRELATED_PROMPTS, SubjectWatch
 from diffusion_rl.evaluation.watch import Findings, Watch, usual_seeds, watch_sampler
+from diffusion_rl.functional.pictures import thumbnails
 from diffusion_rl.io.images import to_pil
 from diffusion_rl.models.editing import source_of, with_source
 from diffusion_rl.models.inputs import Inputs
@@ -22,6 +24,7 @@ from diffusion_rl.rewards.collection import Rewards
 from diffusion_rl.runs.previews import captioned_grid
 from diffusion_rl.trainers.base import Trainer, accumulate
 from diffusion_rl.trainers.rewarded import RewardedTrainer
+from diffusion_rl.trainers.sft import SupervisedTrainer
 from diffusion_rl.training.recorder import Recorder
 from diffusion_rl.training.timetable import Event, Timetable
 
@@ -30,6 +33,7 @@ log = redaction.logger(__name__)
 _WATCH_SHARE_OF_TIME = 0.1
 _WIDE_SHARE_OF_TIME = 0.25
 _WIDE_IMAGES = 256
+_REAL_PICTURES = 32
 _WIDE_SEEDS = range(4, 33)
 
 
@@ -53,12 +57,15 @@ class Looks:
         self.evaluator = None
         if config.evaluate:
             self.evaluator = Evaluator(config, trainer.model, trainer.held_out, trainer.rewards, self.processes)
-        self.watch = None
+        self.watch: Watch | SubjectWatch | None = None
         if config.watch and isinstance(trainer, RewardedTrainer):
             self.watch = _usual_watch(trainer, config.watch)
             interval = config.watch.every_steps or watch_interval(self.watch, trainer, timetable.total)
             timetable.intervals["watch"] = interval
-        is_ranked = self.watch or (self.evaluator and trainer.rewards) or trainer.validation()
+        if config.watch and isinstance(trainer, SupervisedTrainer):
+            self.watch = _subject_watch(trainer, config.watch)
+            timetable.intervals["watch"] = config.watch.every_steps
+        is_ranked = isinstance(self.watch, Watch) or (self.evaluator and trainer.rewards) or trainer.validation()
         if config.exports_best and not is_ranked:
             raise InputError(UNRANKED)
 
@@ -83,7 +90,7 @@ class Looks:
         if self.evaluator and "evaluate" in due:
             scores |= _named("eval", self.evaluator.scores(step))
         if self.watch and "watch" in due:
-            findings = self.watch.findings(self.watch.look() if step else self.watch.start)
+            findings = self.watch.look(is_start=step == 0)
             self._publish(step, findings)
             scores |= _named("watch", findings.scores)
         if "validate" in due and (batches := self.trainer.validation()):
@@ -116,7 +123,7 @@ class Looks:
     def wide_watch(self) -> Watch | None:
         """A watch with more prompts and seeds and no rewards, if the run is long enough to afford one."""
         trainer, watch = self.trainer, self.watch
-        if watch is None or not isinstance(trainer, RewardedTrainer):
+        if not (isinstance(watch, Watch) and isinstance(trainer, RewardedTrainer)):
             return None
         sampler = watch.probe.sampler
         passes = _WIDE_SHARE_OF_TIME * self.timetable.last_step * _passes_per_update(trainer)
@@ -126,15 +133,10 @@ class Looks:
         known = [*trainer.prompts.evaluation, *trainer.prompts.training]
         prompts = trainer.prompts.some(known, max(1, images // _WIDE_SEEDS[0]), "wide")
         seeds = max(_WIDE_SEEDS[0], min(images // len(prompts), _WIDE_SEEDS[-1]))
-        probe = Probe.of(Inputs(prompts), seeds, sampler, (self.config.seed, "wide"), self.processes)
-        no_rewards = Rewards([], trainer.model.device)
-        wide = Watch(trainer.model, probe, prompts, watch.min_variety, no_rewards, no_rewards)
-        with trainer.start.active():
-            wide.set_reference()
-        return wide
+        return watch.unscored(prompts, seeds, "wide")
 
     def look_widely(self, wide: Watch, step: int) -> dict[str, float]:
-        findings = wide.findings(wide.look())
+        findings = wide.look()
         self._publish(step, findings, is_wide=True)
         return _named("wide", findings.scores | {"images": len(wide)})
 
@@ -162,7 +164,7 @@ class Looks:
 
     def _show_scored_pictures(self) -> None:
         if isinstance(self.trainer, RewardedTrainer) and (shown := self.trainer.showcase.extremes()):
-            captions = [f"{own.score:.4g}  {own.prompt}".strip() for own in shown]
+            captions = [f"{own.score:.4g}\n{own.prompt}".strip() for own in shown]
             folder = self.recorder.folder
             folder.write_picture(folder.scored, *captioned_grid(torch.stack([own.image for own in shown]), captions))
 
@@ -192,7 +194,26 @@ def _usual_watch(trainer: RewardedTrainer, settings: WatchConfig) -> Watch:
     watched = Rewards(settings.rewards, model.device)
     watched.check_prompts(prompts)
     watched.try_out(model.default_size, prompts[0])
-    return Watch(model, probe, prompts, settings.min_variety, trainer.rewards, watched)
+    return Watch(model, trainer.start, probe, prompts, settings.min_variety, trainer.rewards, watched)
+
+
+def _subject_watch(trainer: SupervisedTrainer, settings: WatchConfig) -> SubjectWatch | None:
+    config, model = trainer.config, trainer.model
+    if config.unet.architecture:
+        return None
+    if model.edits or not model.reads_text:
+        settings.refuse(*WatchConfig.model_fields, because="the model does not draw from text alone")
+        return None
+    real = Inputs.joined(list(trainer.held_out(_REAL_PICTURES, "train")))
+    assert real.images is not None
+    known = trainer.subject_prompts()
+    own, kind = known or (real.prompts[0], None)
+    prompts = [own, *(prompt for prompt in (kind, *UNRELATED_PROMPTS) if prompt and prompt != own)]
+    sampler = watch_sampler(settings, config.evaluation_sample)
+    check_settings(model, sampler, "watch")
+    seeds = usual_seeds(settings, len(prompts))
+    probe = Probe.of(Inputs(prompts), seeds, sampler, (config.seed, "watch"), trainer.processes)
+    return SubjectWatch(model, probe, prompts, thumbnails(real.images), others_should_stay=known is not None)
 
 
 def _passes_per_update(trainer: RewardedTrainer) -> float:

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 import torch
 
 from diffusion_rl import redaction
-from diffusion_rl.errors import DivergedError, InputError, RunError
+from diffusion_rl.errors import DivergedError, InputError, OutOfMemory, RunError, is_out_of_memory
 from diffusion_rl.parallel.processes import PeerError, Processes
 from diffusion_rl.parallel.signals import Stopped, handling_signals, interruptible, received_signal
 from diffusion_rl.trainers.base import Update, accumulate
 from diffusion_rl.training.exports import Exports
 from diffusion_rl.training.looks import Looks
+from diffusion_rl.training.memory import agree_on_shortage
 from diffusion_rl.training.recorder import Recorder
 from diffusion_rl.training.state import TrainingState
 from diffusion_rl.training.timetable import Timetable
@@ -23,6 +24,7 @@ from diffusion_rl.training.timetable import Timetable
 log = redaction.logger(__name__)
 
 MAX_BAD_UPDATES = 5
+_EARLIER_ARE_INTACT = "Earlier checkpoints are intact"
 
 
 @dataclass
@@ -144,6 +146,7 @@ class Loop:
         due = self.timetable.due(progress.step)
         save_is_overdue = self.timetable.saves_by_the_clock and self.processes.from_main(self.recorder.saving.is_due)
         if not (due or save_is_overdue):
+            self.recorder.write_report()
             return
 
         with interruptible():
@@ -183,6 +186,11 @@ def saving_on_failure(state: TrainingState, recorder: Recorder, processes: Proce
     except DivergedError as error:  # which every process finds at once
         raise DivergedError(f"{error}. {_advice_after_divergence(recorder)}") from None
     except (Exception, Stopped) as error:
+        if is_out_of_memory(error) and not state.optimizer.parallel.is_broken:
+            _free_activations(error)
+            shortage = agree_on_shortage(error, processes, state.can_roll_back)
+            outcome = _save(state, recorder) if shortage.can_save else _EARLIER_ARE_INTACT
+            raise OutOfMemory(shortage.in_a_micro_batch, outcome) from error
         was_bad_from_the_start = isinstance(error, InputError) and state.progress.step == 0
         if was_bad_from_the_start or not state.can_roll_back or state.optimizer.parallel.is_broken:
             raise

@@ -1,5 +1,6 @@
 """What a run writes as it trains: its metrics, its checkpoints and its report."""
 
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -7,10 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from diffusion_rl.config.stage import Stage, as_json
+from diffusion_rl.errors import InputError, RunError
 from diffusion_rl.evaluation.best import Row, looks_by_step
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.parallel.signals import was_stopped
-from diffusion_rl.runs.checkpoints import START, Checkpoints
+from diffusion_rl.redaction import redact
+from diffusion_rl.runs.checkpoints import START, Checkpoint, Checkpoints
 from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.runs.report.pages import write_report
 from diffusion_rl.training.state import Progress, TrainingState
@@ -60,6 +63,7 @@ class Recorder:
         self._reporting = Chore()
         self._saved: Progress | None = None
         self._proven_step: int | None = None
+        self._latest_path: Path | None = None
         self._is_pruned = False
 
     def resumed_from(self, progress: Progress) -> None:
@@ -73,7 +77,7 @@ class Recorder:
         self.looks = self.processes.from_main(
             list(looks_by_step(self.folder.read_metrics()).values()) if is_main else []
         )
-        self._set_status("running")
+        self._set_status("running", total=total, cause=None)
         self.tracker.start(progress.step, total, progress.tracker_id)
         progress.tracker_id = self.tracker.run_id
         try:
@@ -81,16 +85,15 @@ class Recorder:
         except BaseException as error:
             self.tracker.close(failed=True)
             with suppress(OSError):  # the disk may be what failed
-                self._set_status("stopped" if was_stopped(error) else "failed")
-                self.write_report(is_final=True)
+                self._set_status("stopped" if was_stopped(error) else "failed", cause=_cause_of(error))
             raise
         self.tracker.close()
         self._set_status("finished")
-        self.write_report(is_final=True)
 
-    def _set_status(self, status: str) -> None:
+    def _set_status(self, status: str, **notes: object) -> None:
         if self.processes.is_main:
-            self.folder.write_notes({"status": status})
+            self.folder.write_notes({"status": status, **notes})
+            self._write_reports()
 
     def log(
         self, progress: Progress, metrics: Mapping[str, float], histograms: Mapping[str, list[float]] | None = None
@@ -103,12 +106,19 @@ class Recorder:
         if "loss" in row:
             self.on_update(progress.step)
 
-    def write_report(self, is_final: bool = False) -> None:
-        if self.processes.is_main and (is_final or self._reporting.is_due):
+    def write_report(self) -> None:
+        if self.processes.is_main and self._reporting.is_due:
             with self._reporting.doing():
-                write_report(self.folder)
-                if self.config.name:  # the folder of a stage lies in that of the whole run
-                    write_report(RunFolder(self.folder.path.parent))
+                self._write_reports()
+
+    def _write_reports(self) -> None:
+        write_report(self.folder)
+        if self.config.name:  # the folder of a stage lies in that of the whole run
+            write_report(RunFolder(self.folder.path.parent))
+
+    def latest_saved(self) -> Checkpoint | None:
+        """The checkpoint that this recorder has written last."""
+        return Checkpoint.open(self._latest_path, verify=False) if self._latest_path else None
 
     def kept_steps(self) -> list[int]:
         return self.processes.from_main(self.checkpoints.steps())
@@ -133,6 +143,7 @@ class Recorder:
                 self.tracker.log_checkpoint(progress.step, by_name)
             self.processes.wait()  # the others learn here if the writing failed
         self._saved = replace(progress)
+        self._latest_path = path
         self._is_pruned = False
         return path
 
@@ -153,3 +164,9 @@ class Recorder:
         if self.processes.is_main:
             self.checkpoints.set_aside_after(self._proven_step)
         return self.checkpoints.path(self._proven_step)
+
+
+def _cause_of(error: BaseException) -> str:
+    """Without what the loop has added on saving, which the report says for itself."""
+    text = str(error) if isinstance(error, InputError | RunError) else f"{type(error).__name__}: {error}"
+    return redact(re.split(r"\. (?:Saved|Saving failed|Nothing was saved)\b", text)[0])

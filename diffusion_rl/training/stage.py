@@ -10,7 +10,7 @@ from diffusion_rl.config.loading import what_trains
 from diffusion_rl.config.sections import TensorBoardConfig, WandbConfig
 from diffusion_rl.config.stage import Stage, as_json
 from diffusion_rl.models.model import DiffusionModel
-from diffusion_rl.models.weights.delta import DeltaSource, Weights, is_token
+from diffusion_rl.models.weights.delta import DeltaSource, Weights, is_token, lora_factors, lora_rank
 from diffusion_rl.parallel.launch import with_sharding
 from diffusion_rl.parallel.strategy import Parallel
 from diffusion_rl.runs.changes import check_finished_stage, check_same_inputs
@@ -23,6 +23,7 @@ from diffusion_rl.training.build import PreparedTrainer, configured_delta, prepa
 from diffusion_rl.training.exports import Exports
 from diffusion_rl.training.looks import Looks
 from diffusion_rl.training.loop import Loop
+from diffusion_rl.training.memory import Saving, savings
 from diffusion_rl.training.optimizer import Optimizer
 from diffusion_rl.training.recorder import Recorder
 from diffusion_rl.training.state import Ema, TrainingState
@@ -86,6 +87,11 @@ class StageRun:
 
         return WandbTracker(settings, self.config, console if settings.console else Tracker())
 
+    def savings(self, in_a_micro_batch: bool) -> list[Saving]:
+        rewards = self.state.trainer.rewards
+        movable = rewards.movable() if rewards else []
+        return savings(self.config, in_a_micro_batch, self.processes.count, movable)
+
     def run(self, is_trial: bool = False) -> None:
         try:
             self._run(is_trial)
@@ -95,10 +101,11 @@ class StageRun:
         self.state.trainer.close(None)
 
     def _run(self, is_trial: bool) -> None:
+        layers = lora_factors(self.prepared.start).get(self.prepared.model.denoiser.name)
         log.info(
             "%s: training %s, %s parameters, for %d updates on %d x %s in %s",
             self.config.name or self.config.output_dir,
-            what_trains(self.config),
+            what_trains(self.config, lora_rank(layers) if layers else None),
             f"{sum(parameter.numel() for parameter in self.prepared.parameters.values()):,}",
             self.timetable.total,
             self.processes.count,
@@ -107,8 +114,9 @@ class StageRun:
         )
         trainer = self.state.trainer
         if self.processes.is_main and self.checkpoint:
-            self.folder.take_scored_pictures(RunFolder(self.checkpoint.path.parents[1]))
+            self.folder.take_inputs(RunFolder(self.checkpoint.path.parents[1]))
         trainer.begin()
+        self.recorder.fingerprints |= trainer.fingerprints()  # with what it has just written
         self.looks.set_references()
         if isinstance(trainer, RewardedTrainer) and self.config.drift_budget:
             self.state.budget = DriftBudget(trainer)

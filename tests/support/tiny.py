@@ -357,6 +357,7 @@ def config(built, pictures, kind, family="sd", **sections):
         raw["sample"]["size"] = SIZE
     if kind == "dpo":
         raw["data"] = {"type": "pairs", "path": str(Path(pictures).with_name("pairs"))}
+    raw["watch"] = False
     if "rewards" in TRAINERS[kind]:
         raw["watch"] = {"seeds": 4}
         raw["data"] = None if family == "pixel" else {"type": "prompts", "prompts": ["a cat", "a dog"]}

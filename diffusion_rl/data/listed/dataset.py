@@ -52,7 +52,7 @@ class ListedData(ImageData):
         return len(self.epoch)
 
     def batches(self, step: int, batch_size: int, skip: Container[Any] = ()) -> Iterator[list[Example]]:
-        loader = ExampleLoader(self.config.preprocessing, self.buckets, (self.seed,))
+        loader = ExampleLoader(self.config.preprocessing, self.buckets, (self.seed,), self.config.crop_sources)
         own_rows = self.processes.shard(range(batch_size))
         record = partial(self._record, batch_size, loader)
         records = (record(update * batch_size + row) for update in count(step) for row in own_rows)
@@ -64,7 +64,8 @@ class ListedData(ImageData):
         part = first_filled(self.parts, splits)
         shuffled = (part[index] for index in _shuffled_order(part, self.seed, "held out"))
         errors = []
-        for example in ExampleLoader(self.config.preprocessing, buckets or self.buckets).stream(shuffled):
+        loader = ExampleLoader(self.config.preprocessing, buckets or self.buckets, None, self.config.crop_sources)
+        for example in loader.stream(shuffled):
             if example.error:
                 errors.append(example.error)
             else:

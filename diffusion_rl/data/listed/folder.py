@@ -22,9 +22,9 @@ from diffusion_rl.data.examples import (
     caption_lines,
     with_bytes,
 )
-from diffusion_rl.data.images import Geometry
+from diffusion_rl.data.images import Geometry, check_same_shape
 from diffusion_rl.data.listed import layouts
-from diffusion_rl.data.sources import Sources, listed_sources, matching_sources
+from diffusion_rl.data.sources import Sources, check_no_source_is_lost, listed_sources, matching_sources
 from diffusion_rl.data.tables import (
     COLUMNAR,
     Cell,
@@ -38,6 +38,7 @@ from diffusion_rl.data.tables import (
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.io.files import atomic, cache_folder, hash_texts
+from diffusion_rl.io.images import Size
 from diffusion_rl.io.pictures import EXTENSIONS, decode_image, images_among, list_files, without_labels
 from diffusion_rl.io.text import read_text
 
@@ -90,10 +91,22 @@ class _Listed:
     caption: Callable[[], Lines | None]
 
 
-def check_layout(config: FolderConfig) -> None:
-    """Refuse subfolders whose names say that they are meant to be read otherwise than they would be."""
-    if config.layout == "auto":
-        layouts.check_folder_names(config.path, without_labels(images_among(list_files(local_copy(config.path)))))
+def check_layout(config: FolderConfig, sources: Sources = "ignored") -> None:
+    """Refuse subfolders and columns which say that pictures are meant to be read otherwise than they would be."""
+    path = local_copy(config.path)
+    files = list_files(path)
+    names = without_labels(images_among(files))
+    if config.layout != "auto" or not names:
+        return
+    layouts.check_folder_names(config.path, names)
+    if config.source_path:
+        return
+    tables = [file for file in files.values() if file.name.lower() in layouts.NAMES]
+    rows = [(table, row) for table in tables for row in layouts.metadata_rows(table)]
+    results = {table.parent / layouts.file_name(row) for table, row in rows}
+    check_no_source_is_lost(rows, sources, {files[name] for name in names} - results)
+    if not listed_sources(rows, sources):
+        layouts.check_no_folder_of_sources(config.path, names)
 
 
 def scan_folder(config: FolderConfig, read_captions: bool, sources: Sources = "ignored") -> list[Example]:
@@ -115,24 +128,30 @@ def scan_folder(config: FolderConfig, read_captions: bool, sources: Sources = "i
     for example in examined:
         if example.error:
             broken.add(example.error, len(examined))
+    for example in usable:
+        if example.source_content and example.digest and not config.crop_sources:
+            sides = sizes[example.digest]
+            check_same_shape(Size(*sides[:2]), Size(*sides[2:]), example.name)
     _log_counts(config.path, usable, broken.count, read_captions)
     return usable
 
 
 def _examined(picture: _Listed, captioner: Captioner, sizes: dict[str, list[int]]) -> Example:
-    """`sizes` has the height and width of the pictures that are known to decode, by digest, and takes new ones."""
+    """`sizes` has the heights and widths of the pictures and sources that are known to decode, and takes new ones."""
     example = picture.example
     try:
         read = with_bytes(replace(example, digest=""))
         assert read.digest and isinstance(read.content, bytes)
-        if read.digest not in sizes:
+        if len(sizes.get(read.digest, ())) < (4 if read.source_content else 2):
             image = decode_image(read.content, example.name)
+            found = [image.height, image.width]
             if read.mask_content:
                 decode_image(read.mask_content, str(example.mask_content))
             if read.source_content is not None:
-                decode_image(read.source_content, str(example.source_content))
-            sizes[read.digest] = [image.height, image.width]
-        examined = replace(example, digest=read.digest, geometry=Geometry(*sizes[read.digest]))
+                source = decode_image(read.source_content, str(example.source_content))
+                found += [source.height, source.width]
+            sizes[read.digest] = found
+        examined = replace(example, digest=read.digest, geometry=Geometry(*sizes[read.digest][:2]))
         return captioner(examined, picture.caption())
     except InputError as error:
         return Example(example.name, error=str(error))

@@ -21,6 +21,7 @@ _FILE_COLUMN = "file_name"
 # Not a year, nor a number such as 01, which puts folders in order.
 _COUNTED_FOLDER = re.compile(r"(?P<repeats>[1-9]\d{0,2})_(?P<words>.*)")
 _OTHER_PURPOSES = {"test", "val", "valid", "validation", "reg", "regularization", "regularisation"}
+_FOLDERS_OF_SOURCES = {"before", "source", "sources", "control", "controls", "conditioning_images", "mask", "masks"}
 
 
 def read_metadata(path: Path, column: str | None) -> dict[str, Lines]:
@@ -101,3 +102,13 @@ def check_folder_names(source: str, names: Collection[str]) -> None:
     counted = [folder for folder in folders if _COUNTED_FOLDER.fullmatch(posixpath.basename(folder))]
     if 0 < len(counted) < len(folders):
         raise InputError(f"{source}: {min(counted)} has a count, but not every picture's folder has one. {settle}")
+
+
+def check_no_folder_of_sources(source: str, names: Collection[str]) -> None:
+    tops = {PurePosixPath(name).parts[0] for name in names}
+    for folder in sorted(tops) if len(tops) > 1 else ():
+        if folder.lower() in _FOLDERS_OF_SOURCES:
+            raise InputError(
+                f"{source}: the pictures in {folder} would be trained on as results. Name the results' own folder in "
+                f'data.path, and for editing {folder} in data.source_path; or set data.layout to "plain"'
+            )

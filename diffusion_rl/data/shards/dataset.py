@@ -123,9 +123,9 @@ def check_pipes(patterns: list[str], allowed: bool) -> None:
 
 
 def expand(patterns: list[str]) -> list[str]:
-    """Expand brace patterns such as `{000..099}`."""
+    """Expand brace patterns such as `{000..099}`. In a local path a backslash may be Windows' separator."""
     try:
-        expanded = chain.from_iterable(braceexpand(pattern) for pattern in patterns)
+        expanded = chain.from_iterable(braceexpand(pattern, escape=not is_local(pattern)) for pattern in patterns)
         urls = list(islice(expanded, limits.SHARDS + 1))
     except ValueError:  # its message quotes the whole URL
         raise InputError(f"unbalanced braces in {', '.join(map(redact_location, patterns))}") from None
@@ -212,7 +212,8 @@ class StreamedData(ImageData):
         return max(1, sum(count_images(path) for path in self.parts["train"]))
 
     def batches(self, step: int, batch_size: int, skip: Container[Any] = ()) -> Iterator[list[Example]]:
-        loader = ExampleLoader(self.config.preprocessing, self.buckets, (self.seed, self.processes.rank))
+        seed = (self.seed, self.processes.rank)
+        loader = ExampleLoader(self.config.preprocessing, self.buckets, seed, self.config.crop_sources)
         tally = _Tally(self.source, self.config.max_broken)
         examples = tally.usable(loader.stream(self._endless(self.position, tally), self.config.workers))
         own_batch_size = len(self.processes.shard(range(batch_size)))
@@ -228,7 +229,8 @@ class StreamedData(ImageData):
             return iter(())
         tally = _Tally(self.source, self.config.max_broken)
         records = chain.from_iterable(self._records(url, tally) for url in urls)
-        return tally.usable(ExampleLoader(self.config.preprocessing, buckets or self.buckets).stream(records))
+        loader = ExampleLoader(self.config.preprocessing, buckets or self.buckets, None, self.config.crop_sources)
+        return tally.usable(loader.stream(records))
 
     def fingerprints(self) -> dict[str, str]:
         return {"the shards": self.shards.fingerprint()}

@@ -40,6 +40,10 @@ _EDIT_TEMPLATE = (
 )
 _EDIT_OPENING_TOKENS = 64
 _SOURCE_AREA, _PLUS_SEEN_AREA = 1024**2, 384**2
+_STOCK_DIFFERS = (
+    "Stock diffusers may show the source to the text encoder without its rows and columns (its issue 14194), and then "
+    "draws somewhat differently. This model was trained with them, as ComfyUI gives them."
+)
 _PLUS = "QwenImageEditPlusPipeline"
 
 
@@ -123,7 +127,9 @@ class QwenEditEncoder(QwenEncoder):
         height, width = _with_area(Size(picture.height, picture.width), area)
         seen = picture.resize((width, height), Resampling.LANCZOS)
         tokens = self.processor(text=[_EDIT_TEMPLATE.format(label, prompt)], images=[seen], return_tensors="pt")
-        pictures = {name: tokens[name].to(self.device) for name in ("pixel_values", "image_grid_thw")}
+        # Without the token types, the picture's tokens would get a text's positions, and no rows and columns.
+        names = ("pixel_values", "image_grid_thw", "mm_token_type_ids")
+        pictures = {name: tokens[name].to(self.device) for name in names}
         return self.hidden_states(tokens, **pictures)[-1][0, _EDIT_OPENING_TOKENS:]
 
 
@@ -166,6 +172,6 @@ def load(source: Source, config: Sections) -> DiffusionModel:
             raise InputError(f"the transformer of {source.name} is an editing model's; name that in model.config")
         conditioner = LanguageConditioner(QwenEncoder.load(source))
     else:
-        family = replace(family, editing=Editing(partial(_with_area, area=_SOURCE_AREA)))
+        family = replace(family, editing=Editing(partial(_with_area, area=_SOURCE_AREA)), stock_remark=_STOCK_DIFFERS)
         conditioner = QwenEditConditioner(source, is_plus=family.pipeline == _PLUS)
     return DiffusionModel(family, QwenTransformer(transformer), vae, conditioner, scheduler)

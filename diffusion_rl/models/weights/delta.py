@@ -7,7 +7,7 @@ stages and exports all hand this dict on.
 
 import statistics
 from collections import Counter
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from itertools import filterfalse
 from typing import NamedTuple
 
@@ -200,3 +200,27 @@ def _blend_lora(start: Weights, end: Weights, scale: float) -> Weights:
     blended = {name: torch.cat([start[name], end[name]], dim=0) for name in downs}
     blended |= {name: torch.cat([(1 - scale) * start[name], scale * end[name]], dim=1) for name in ups}
     return blended | {name: 2 * alpha for name, alpha in start.items() if is_alpha(name)}
+
+
+def summed_loras(loras: Sequence[Weights], scales: Sequence[float]) -> Weights:
+    """sum s (alpha / rank) B A = [s1 (alpha1 / rank1) B1, ...] [A1; ...], whose alpha is its rank.
+
+    Raises ValueError with the name of a layer whose shapes differ.
+    """
+    parts: dict[str, list[tuple[Tensor, Tensor]]] = {}
+    for lora, scale in zip(loras, scales, strict=True):
+        for network, layers in lora_factors(lora).items():
+            for layer, own in layers.items():
+                up = scale * own.alpha / own.rank * own.up
+                parts.setdefault(f"{network}.{layer}", []).append((own.down, up))
+    summed = {}
+    for stem, factors in parts.items():
+        # Tools differ in whether a projection is a 1 x 1 convolution.
+        if len({(down[0].numel(), len(up)) for down, up in factors}) > 1:
+            raise ValueError(stem)
+        first_down, first_up = factors[0]
+        downs = torch.cat([down.flatten(1) for down, _ in factors])
+        ups = torch.cat([up.flatten(1) for _, up in factors], dim=1)
+        summed[f"{stem}.lora_A.weight"] = downs.view(-1, *first_down.shape[1:])
+        summed[f"{stem}.lora_B.weight"] = ups.view(*ups.shape, *first_up.shape[2:])
+    return summed | alpha_entries({stem: len(summed[f"{stem}.lora_A.weight"]) for stem in parts})

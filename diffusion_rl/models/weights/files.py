@@ -1,19 +1,22 @@
 """LoRA and textual-inversion files, written and read in the layouts of diffusers, peft and kohya."""
 
+import hashlib
 import json
 import math
 import re
+import shutil
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import diffusers
 import torch
 from diffusers.utils import state_dict_utils as renaming
 from peft.utils.other import get_pattern_key
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from torch import Tensor, nn
 
 from diffusion_rl.config.parsing import read_json
@@ -33,6 +36,8 @@ from diffusion_rl.models.weights.delta import (
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
 KOHYA_FILE = "kohya/lora.safetensors"
+COMFY_FOLDER = "comfyui"
+OUR_MARK = "diffusion_rl_version"
 # In a kohya file, diffusers finds these two of SDXL's layers only by the original code's names.
 _KOHYA_NAMES = {"add_embedding.linear_1": "label_emb.0.0", "add_embedding.linear_2": "label_emb.0.2"}
 _SDXL_KEYS = {"text_encoder": "clip_l", "text_encoder_2": "clip_g"}
@@ -45,6 +50,7 @@ _UNREAD_LAYOUTS = [
     (r"diffusion_model\..*\.alpha$", ("Flux2",), "OneTrainer's layout for ComfyUI"),
     (r"diffusion_model\..*\.attention\.qkv\.", ("ZImage",), "ComfyUI's own layout for Z-Image, with joined attention"),
 ]
+_OTHER_TOOLS_NAMES = r"\.lora_(unet|te\d?|transformer)_|diffusion_model\.|(double|single)_blocks"
 _PEFT_CONFIG = "adapter_config.json"
 _PEFT_PREFIX = "base_model.model."
 
@@ -54,7 +60,7 @@ def _stock_name(name: str) -> str:
     return re.sub(r"^(text_encoder(?:_2)?)\.encoder\.", r"\1.text_model.encoder.", name)
 
 
-def write_lora(weights: Weights, folder: Path) -> None:
+def write_lora(weights: Weights, metadata: dict[str, str], folder: Path) -> None:
     """diffusers' layout, with each network's settings for peft in the metadata."""
     settings: dict[str, Any] = {}
     for network, layers in lora_factors(weights).items():
@@ -62,7 +68,9 @@ def write_lora(weights: Weights, folder: Path) -> None:
         settings |= {f"{network}.{name}": value for name, value in _peft_settings(network, named).items()}
     if settings:
         tensors = {_stock_name(name): tensor.contiguous() for name, tensor in weights.items() if is_lora(name)}
-        save_file(tensors, folder / LORA_FILE, {"format": "pt", "lora_adapter_metadata": json.dumps(settings)})
+        save_file(
+            tensors, folder / LORA_FILE, metadata | {"format": "pt", "lora_adapter_metadata": json.dumps(settings)}
+        )
 
 
 def _peft_settings(network: str, layers: dict[str, LoraFactors]) -> dict[str, Any]:
@@ -89,6 +97,24 @@ def write_kohya(weights: Weights, prefixes: dict[str, str], metadata: dict[str, 
             tensors[f"{stem}.alpha"] = torch.tensor(factors.alpha)
     path.parent.mkdir(exist_ok=True)
     save_file(tensors, path, metadata)
+
+
+def copy_for_comfyui(folder: Path, title: str) -> None:
+    """ComfyUI keeps all LoRAs in one folder, so this copy is named after the run and its weights.
+
+    It does not know diffusers' names for a UNet's attention, so it gets kohya's file where there is one.
+    """
+    file = folder / (KOHYA_FILE if (folder / KOHYA_FILE).exists() else LORA_FILE)
+    tensors, _ = read_tensors(file)
+    digest = hashlib.sha256(save(tensors)).hexdigest()[:6]
+    name = re.sub(r"[^\w-]+", "-", title).strip("-")[:60] or "lora"
+    (folder / COMFY_FOLDER).mkdir()
+    shutil.copyfile(file, folder / COMFY_FOLDER / f"{name}-{digest}.safetensors")
+
+
+def comfyui_file(folder: Path) -> str | None:
+    """The copy that is there, by its path in `folder`."""
+    return next((f"{COMFY_FOLDER}/{file.name}" for file in folder.glob(f"{COMFY_FOLDER}/*.safetensors")), None)
 
 
 def write_embeddings(weights: Weights, folder: Path) -> None:
@@ -158,7 +184,30 @@ def lora_files(path: Path) -> list[Path]:
     return []
 
 
-def read_lora(path: Path, model: DiffusionModel) -> Weights:
+class Target(NamedTuple):
+    """What a LoRA is read for. With no model at hand its networks are None, and its shapes are taken as they are."""
+
+    pipeline: str
+    denoiser: str
+    networks: Mapping[str, Any]
+    denoiser_config: Any
+
+    @classmethod
+    def of(cls, model: DiffusionModel) -> "Target":
+        return cls(model.family.pipeline, model.denoiser.name, model.networks, model.denoiser.network.config)
+
+    @classmethod
+    def of_family(cls, pipeline: str) -> "Target":
+        denoiser = "unet" if re.fullmatch("StableDiffusion(XL)?Pipeline", pipeline) else "transformer"
+        networks = dict.fromkeys(["unet", "transformer", "text_encoder", "text_encoder_2"])
+        return cls(pipeline, denoiser, networks, SimpleNamespace(layers_per_block=2))  # as every published UNet has
+
+    @property
+    def is_known(self) -> bool:
+        return self.networks[self.denoiser] is not None
+
+
+def read_lora(path: Path, model: DiffusionModel | Target) -> Weights:
     """The LoRA as a weight delta of `model`, which has no adapters yet."""
     files = lora_files(path)
     if not files:
@@ -168,7 +217,7 @@ def read_lora(path: Path, model: DiffusionModel) -> Weights:
     factors: Weights = {}
     alphas: dict[str, float] = {}
     for file in files:
-        own_factors, own_alphas = _read_file(file, model)
+        own_factors, own_alphas = _read_file(file, model if isinstance(model, Target) else Target.of(model))
         if own_factors.keys() & factors.keys():
             raise InputError(f"{path} holds several LoRAs for one network; name the folder of one")
         factors |= own_factors
@@ -176,28 +225,28 @@ def read_lora(path: Path, model: DiffusionModel) -> Weights:
     return factors | alpha_entries(alphas)
 
 
-def _read_file(file: Path, model: DiffusionModel) -> tuple[Weights, dict[str, float]]:
+def _read_file(file: Path, target: Target) -> tuple[Weights, dict[str, float]]:
     """The factors, and each layer's alpha, by the model's names."""
     tensors, metadata = read_tensors(file)
     if not tensors or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
         raise InputError(f"{file} is not a LoRA")
     for pattern, pipeline, layout in _UNREAD_LAYOUTS:
-        if model.family.pipeline.startswith(pipeline) and any(re.match(pattern, key) for key in tensors):
+        if target.pipeline.startswith(pipeline) and any(re.match(pattern, key) for key in tensors):
             raise InputError(f"{file} is in {layout}, which is not supported; save it in diffusers' layout")
-    tensors = _with_dotted_names(tensors, model)
-    network = file.parent.name if file.parent.name in model.networks else model.denoiser.name
+    tensors = _with_dotted_names(tensors, target)
+    network = file.parent.name if file.parent.name in target.networks else target.denoiser
     with loading(f"the LoRA {file}"):
         settings = json.loads(metadata.get("lora_adapter_metadata", "{}"))
         if file.stem == "adapter_model":
             settings = read_json(file.with_name(_PEFT_CONFIG))
-        if not _has_own_names(tensors, model, network):
-            tensors = _converted(tensors, model, file)
-    named = {_own_name(key, model, network): tensor.float() for key, tensor in tensors.items()}
+        if not _has_own_names(tensors, target, network):
+            tensors = _converted(tensors, target, file)
+    named = {_own_name(key, target, network): tensor.float() for key, tensor in tensors.items()}
 
     factors: Weights = {}
     alphas = {}
     for stem in [name.removesuffix(".lora_A.weight") for name in named if name.endswith(".lora_A.weight")]:
-        down, up = _fitted(stem, named, model, file)
+        down, up = _fitted(stem, named, target, file)
         factors |= {f"{stem}.lora_A.weight": down, f"{stem}.lora_B.weight": up}
         stated = named.get(f"{stem}.alpha")
         alphas[stem] = _configured_alpha(stem, len(down), settings) if stated is None else float(stated)
@@ -205,9 +254,11 @@ def _read_file(file: Path, model: DiffusionModel) -> tuple[Weights, dict[str, fl
     return factors, alphas
 
 
-def _with_dotted_names(tensors: Weights, model: DiffusionModel) -> Weights:
+def _with_dotted_names(tensors: Weights, target: Target) -> Weights:
     """OneTrainer writes diffusers' names with underscores, after `lora_transformer_`."""
-    names = [name for name, _ in model.denoiser.network.named_modules()]
+    if not target.is_known:
+        return tensors
+    names = [name for name, _ in target.networks[target.denoiser].named_modules()]
     dotted_names = {f"lora_transformer_{name.replace('.', '_')}": f"transformer.{name}" for name in names}
     parts = [key.partition(".") for key in tensors]
     if not all(stem in dotted_names for stem, _, _ in parts):
@@ -215,17 +266,17 @@ def _with_dotted_names(tensors: Weights, model: DiffusionModel) -> Weights:
     return {f"{dotted_names[stem]}.{ending}": tensors[f"{stem}.{ending}"] for stem, _, ending in parts}
 
 
-def _has_own_names(tensors: Weights, model: DiffusionModel, network: str) -> bool:
+def _has_own_names(tensors: Weights, target: Target, network: str) -> bool:
     """Whether the keys already name the model's layers, as peft's and diffusers' own files do."""
-    names = [_own_name(key, model, network) for key in tensors]
-    return all(_layer(model, name.partition(".lora_")[0]) for name in names if is_lora(name)) and any(
-        map(is_lora, names)
-    )
+    stems = [name.rpartition(".lora_")[0] for key in tensors if is_lora(name := _own_name(key, target, network))]
+    if not target.is_known:
+        return bool(stems) and not any(re.search(_OTHER_TOOLS_NAMES, stem) for stem in stems)
+    return bool(stems) and all(_layer(target, stem) for stem in stems)
 
 
-def _converted(tensors: Weights, model: DiffusionModel, file: Path) -> Weights:
+def _converted(tensors: Weights, target: Target, file: Path) -> Weights:
     """What the family's stock pipeline makes of the keys, with any alphas among them."""
-    pipeline = getattr(diffusers, model.family.pipeline, None)
+    pipeline = getattr(diffusers, target.pipeline, None)
     if not hasattr(pipeline, "lora_state_dict"):
         return tensors
     assert pipeline is not None
@@ -233,7 +284,7 @@ def _converted(tensors: Weights, model: DiffusionModel, file: Path) -> Weights:
     traced = {key: tensor.float().requires_grad_() for key, tensor in tensors.items() if not key.endswith("alpha")}
     with torch.enable_grad():
         copies = tensors | {key: tensor.clone() for key, tensor in traced.items()}
-        result = pipeline.lora_state_dict(copies, unet_config=model.denoiser.network.config)
+        result = pipeline.lora_state_dict(copies, unet_config=target.denoiser_config)
         converted, alphas = result if isinstance(result, tuple) else (result, None)
         sums = [tensor.sum() for tensor in converted.values() if tensor.requires_grad]
         torch.autograd.backward(sums)
@@ -242,16 +293,16 @@ def _converted(tensors: Weights, model: DiffusionModel, file: Path) -> Weights:
     return detached | {key: torch.tensor(float(alpha)) for key, alpha in (alphas or {}).items()}
 
 
-def _own_name(key: str, model: DiffusionModel, default_network: str) -> str:
+def _own_name(key: str, target: Target, default_network: str) -> str:
     """NETWORK.LAYER.lora_A.weight, NETWORK.LAYER.lora_B.weight or NETWORK.LAYER.alpha, for a key that is one."""
     key = key.removeprefix(_PEFT_PREFIX).replace(".default.", ".")
     network, _, name = key.partition(".")
-    if network not in model.networks:
+    if network not in target.networks:
         network, name = default_network, key
     if network.startswith("text_encoder"):
         spellings = renaming.DIFFUSERS_OLD_TO_PEFT | renaming.DIFFUSERS_TO_PEFT
         name = name.removeprefix("text_model.")
-        if hasattr(model.networks[network], "text_model") and not name.startswith("text_projection"):
+        if hasattr(target.networks[network], "text_model") and not name.startswith("text_projection"):
             name = f"text_model.{name}"
     else:
         spellings = renaming.UNET_TO_DIFFUSERS
@@ -260,19 +311,19 @@ def _own_name(key: str, model: DiffusionModel, default_network: str) -> str:
     return f"{network}.{name}".replace(".lora_A.weight.alpha", ".alpha")
 
 
-def _layer(model: DiffusionModel, stem: str) -> nn.Linear | nn.Conv2d | None:
+def _layer(target: Target, stem: str) -> nn.Linear | nn.Conv2d | None:
     network, _, name = stem.partition(".")
     try:
-        layer = model.networks[network].get_submodule(name)
+        layer = target.networks[network].get_submodule(name)
     except AttributeError:
         return None
     return layer if isinstance(layer, nn.Linear | nn.Conv2d) else None
 
 
-def _fitted(stem: str, named: Weights, model: DiffusionModel, file: Path) -> tuple[Tensor, Tensor]:
+def _fitted(stem: str, named: Weights, target: Target, file: Path) -> tuple[Tensor, Tensor]:
     """A layer's two factors, in peft's shapes. Tools differ in whether a projection is a 1 x 1 convolution."""
-    layer = _layer(model, stem)
-    if layer is None:
+    layer = _layer(target, stem)
+    if layer is None and target.is_known:
         raise InputError(f"{file} was made for another model: this one has no layer {stem} to adapt")
     down = named[f"{stem}.lora_A.weight"]
     up = named.get(f"{stem}.lora_B.weight")
@@ -280,6 +331,8 @@ def _fitted(stem: str, named: Weights, model: DiffusionModel, file: Path) -> tup
         raise InputError(f"{file}: {stem} has only one of its two factors")
     if not (down.isfinite().all() and up.isfinite().all()):
         raise InputError(f"{file}: the factors of {stem} are not finite")
+    if layer is None:
+        return down, up
     if isinstance(layer, nn.Linear):
         down_shape, up_shape = [len(down), layer.in_features], [layer.out_features, len(down)]
     else:

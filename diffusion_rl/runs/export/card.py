@@ -15,18 +15,19 @@ from torchvision.transforms.v2.functional import pil_to_tensor
 
 from diffusion_rl.config.data import PromptsConfig, ShapesConfig
 from diffusion_rl.config.stage import RunConfig
-from diffusion_rl.config.trainer_kinds import RewardedSettings
 from diffusion_rl.data.prompts import BUILT_IN
-from diffusion_rl.evaluation.best import Row, describe_choice, looks_by_step
+from diffusion_rl.evaluation.best import Row, describe_choice, gain_of, looks_by_step
 from diffusion_rl.io.images import grid
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.delta import Weights, is_lora, is_token
-from diffusion_rl.models.weights.files import KOHYA_FILE, LORA_FILE
+from diffusion_rl.models.weights.files import comfyui_file
 from diffusion_rl.runs import layout
+from diffusion_rl.runs.answers import outcome_of, why_exported
 from diffusion_rl.runs.export.files import has_pipeline, read_manifest
-from diffusion_rl.runs.export.public import markdown, public, trigger_words
+from diffusion_rl.runs.export.public import markdown, public
 from diffusion_rl.runs.export.snippet import snippet
-from diffusion_rl.runs.history import drift_of, gain_of, named_gains
+from diffusion_rl.runs.history import drift_of, named_gains
+from diffusion_rl.runs.lineage import Training, trigger_words
 from diffusion_rl.runs.previews import Sample
 
 
@@ -56,19 +57,23 @@ def write_card(
     for sample, file in zip(samples, layout.CARD_PICTURES, strict=False):
         _beside_its_source(sample).save(export / file)
         pictures.append(_Picture(public(sample.prompt) if _may_show_prompts(config) else "", file))
-    words = trigger_words(config, delta)
+    trainings = [Training(**own) for own in manifest["trainings"]]
+    words = trigger_words(trainings)
     kinds = _kinds(export, model, delta)
     text = _template().render(
         head=_head(config, model, kinds, words, pictures),
         kinds=kinds,
         base=public(config.model.pretrained or ""),
-        trainer=public(config.trainer_settings.type),
-        rewards=_reward_names(config),
+        training=trainings[-1],
+        earlier=trainings[:-1],
+        outcome=outcome_of(looks_by_step(metrics), step, trainings[-1].rewards) if look else None,
+        why=why_exported(metrics, step),
+        stock_remark=model.family.stock_remark,
         step=step,
         scale=scale,
         words=words,
         pictures=pictures,
-        comfy_file=_comfy_file(export, model),
+        comfy_file=comfyui_file(export),
         no_prompt="not published" if model.reads_text else "none",
         choice=describe_choice(metrics, step, config.max_kid),
         gain=gain_of(look),
@@ -92,13 +97,9 @@ def _may_show_prompts(config: RunConfig) -> bool:
         return True
     if isinstance(data, PromptsConfig):
         return data.source is None or (data.source in BUILT_IN and not data.changed("nouns", "activities"))
+    if getattr(config.trainer, "subject", None):
+        return True
     return bool(getattr(data, "caption", None) or getattr(config.trainer, "templates", None))
-
-
-def _comfy_file(export: Path, model: DiffusionModel) -> str | None:
-    """The LoRA that ComfyUI reads. It does not know diffusers' names for a UNet's attention."""
-    name = KOHYA_FILE if model.family.kohya_prefixes else LORA_FILE
-    return name if (export / name).exists() and model.codec.has_latents else None
 
 
 @cache
@@ -123,11 +124,6 @@ def _kinds(export: Path, model: DiffusionModel, delta: Weights) -> dict[str, str
     if any(map(is_token, delta)):
         kinds["textual_inversion"] = "textual inversion"
     return kinds
-
-
-def _reward_names(config: RunConfig) -> list[str]:
-    trainer = config.trainer_settings
-    return [public(reward.label) for reward in trainer.rewards] if isinstance(trainer, RewardedSettings) else []
 
 
 def _head(

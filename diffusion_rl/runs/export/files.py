@@ -17,13 +17,16 @@ from diffusion_rl.models.weights import files
 from diffusion_rl.models.weights.delta import Weights, apply_delta, is_lora, is_whole, with_alphas_folded_in
 from diffusion_rl.models.weights.files import read_lora
 from diffusion_rl.models.weights.lora import merge_lora
-from diffusion_rl.runs.export.public import kohya_metadata
+from diffusion_rl.runs.export.public import lora_metadata, model_metadata, published_trainings, title_of
+from diffusion_rl.runs.folder import RunFolder
+from diffusion_rl.runs.lineage import trigger_words
 
 FORMAT_VERSION = 1
 
 
 def write_export(
     folder: Path,
+    run: RunFolder,
     config: RunConfig,
     model: DiffusionModel,
     delta: Weights,
@@ -43,20 +46,27 @@ def write_export(
         _write_pipeline(config, whole, folder)
     elif config.scheduler.model_dump(exclude_none=True) or config.model.is_single_file:
         stock_scheduler(model.scheduler_config).save_pretrained(folder / "scheduler")
-    _write_adapters(model, delta, folder)
+    trainings = published_trainings(run, config, delta)
+    written = with_alphas_folded_in(delta) if model.family.exports_scaled_lora else delta
+    metadata = model_metadata(config, model) | {"ss_steps": str(step)}
+    if has_lora:
+        metadata |= lora_metadata(written, title_of(run), trigger_words(trainings))
+    _write_adapters(model, delta, metadata, folder)
     if raw and not all(map(is_whole, raw)):
         (folder / "raw").mkdir()
-        _write_adapters(model, delta | raw, folder / "raw")
+        _write_adapters(model, delta | raw, metadata, folder / "raw")
     declines_kohya = config.unet.lora and config.unet.lora.kohya_export is False
     if has_lora and model.family.kohya_prefixes and not declines_kohya:
-        metadata = kohya_metadata(config, model, delta, step)
         files.write_kohya(delta, model.family.kohya_prefixes, metadata, folder / files.KOHYA_FILE)
+    if has_lora and model.codec.has_latents and not (model.family.kohya_prefixes and declines_kohya):
+        files.copy_for_comfyui(folder, title_of(run))
     manifest = {
         "format_version": FORMAT_VERSION,
         "step": step,
         "scale": scale,
         "lora_is_merged": merges_lora,
         "fingerprints": {} if whole else model.fingerprints,
+        "trainings": [training._asdict() for training in trainings],
         "config": publishable(as_json(config)),
     }
     (folder / EXPORT_MANIFEST).write_text(json.dumps(manifest, indent=2))
@@ -93,8 +103,8 @@ def _remove_local_paths(component: Path) -> None:
         path.write_text(json.dumps(config | shareable_values(origins), indent=2))
 
 
-def _write_adapters(model: DiffusionModel, delta: Weights, folder: Path) -> None:
-    files.write_lora(with_alphas_folded_in(delta) if model.family.exports_scaled_lora else delta, folder)
+def _write_adapters(model: DiffusionModel, delta: Weights, metadata: dict[str, str], folder: Path) -> None:
+    files.write_lora(with_alphas_folded_in(delta) if model.family.exports_scaled_lora else delta, metadata, folder)
     files.write_embeddings(delta, folder)
 
 

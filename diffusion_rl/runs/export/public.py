@@ -1,19 +1,20 @@
-"""What other tools and people are told of an export: text that is safe to show, and kohya's metadata."""
+"""What other tools and people are told of an export: text that is safe to show, and a LoRA's metadata."""
 
 import html
 import re
-from pathlib import Path
 
-from diffusion_rl.config.data import ImagesConfig
 from diffusion_rl.config.public import shareable
-from diffusion_rl.config.stage import RunConfig
+from diffusion_rl.config.stage import RunConfig, as_json
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.delta import LORA_ALPHA, Weights, is_token, lora_factors, lora_rank
+from diffusion_rl.models.weights.files import OUR_MARK
+from diffusion_rl.models.weights.kinds import base_names
 from diffusion_rl.redaction import redact
+from diffusion_rl.runs.folder import RunFolder
+from diffusion_rl.runs.lineage import Training, earlier_trainings, training_of, trigger_words
+from diffusion_rl.version import __version__
 
 _MARKDOWN_SIGNS = re.compile(r"[\\`*_\[\]()#|~!$:]")
-
-_SD2_TEXT_WIDTH = 1024
 
 
 def public(text: str) -> str:
@@ -30,46 +31,47 @@ def python(text: str) -> str:
     return repr(text).replace("`", r"\x60")
 
 
-def trigger_words(config: RunConfig, delta: Weights) -> list[str]:
-    """The caption that all training pictures shared, and the placeholders that it does not hold."""
-    caption = (config.data.caption or "") if isinstance(config.data, ImagesConfig) else ""
+def published_trainings(run: RunFolder, config: RunConfig, delta: Weights) -> list[Training]:
+    """All that went into `delta`. Added words that none of them trained, such as loaded ones, go with the last."""
+    trainings = [*earlier_trainings(run), training_of(as_json(config))]
+    known = " ".join(trigger_words(trainings))
     placeholders = sorted({name.split(".", 2)[2] for name in delta if is_token(name)})
-    words = [caption, *(placeholder for placeholder in placeholders if placeholder not in caption)]
-    return [public(word) for word in words if word]
+    trainings[-1].words.extend(placeholder for placeholder in placeholders if placeholder not in known)
+    return [
+        Training(public(kind), [*map(public, rewards)], [*map(public, words)]) for kind, rewards, words in trainings
+    ]
 
 
-def kohya_metadata(config: RunConfig, model: DiffusionModel, delta: Weights, step: int) -> dict[str, str]:
-    predicts_v = model.scheduler_config.get("prediction_type") == "v_prediction"
-    version, architecture = _base_names(model, predicts_v)
-    layers = next(iter(lora_factors(delta).values()))
-    title = public(Path(config.output_dir).resolve().name)
+def title_of(run: RunFolder) -> str:
+    return public(run.whole_run.path.resolve().name)
+
+
+def model_metadata(config: RunConfig, model: DiffusionModel) -> dict[str, str]:
+    """What a LoRA was made for, as kohya's scripts and ModelSpec say it."""
+    version, architecture = base_names(model)
     height, width = model.default_size
     metadata = {
-        "ss_network_module": "networks.lora",
-        "ss_network_dim": lora_rank(layers),
-        "ss_network_alpha": float(delta[LORA_ALPHA]),
         "ss_base_model_version": version,
-        "ss_v2": version.startswith("sd_v2"),
+        "ss_v2": str(version.startswith("sd_v2")),
         "ss_sd_model_name": public(config.model.pretrained or ""),
-        "ss_output_name": title,
-        "ss_steps": step,
-        "modelspec.sai_model_spec": "1.0.0",
         "modelspec.architecture": f"{architecture}/lora",
+        "modelspec.resolution": f"{width}x{height}",
+    }
+    if prediction := {"epsilon": "epsilon", "v_prediction": "v"}.get(model.schedule.prediction_type):
+        metadata["modelspec.prediction_type"] = prediction
+    return metadata
+
+
+def lora_metadata(delta: Weights, title: str, words: list[str]) -> dict[str, str]:
+    layers = next(iter(lora_factors(delta).values()))
+    metadata = {
+        "ss_network_module": "networks.lora",
+        "ss_network_dim": str(lora_rank(layers)),
+        "ss_network_alpha": str(float(delta[LORA_ALPHA])),
+        "ss_output_name": title,
+        "modelspec.sai_model_spec": "1.0.0",
         "modelspec.implementation": "diffusers",
         "modelspec.title": title,
-        "modelspec.resolution": f"{width}x{height}",
-        "modelspec.prediction_type": "v" if predicts_v else "epsilon",
+        OUR_MARK: __version__,
     }
-    if words := trigger_words(config, delta):
-        metadata["modelspec.trigger_phrase"] = ", ".join(words)
-    return {name: str(value) for name, value in metadata.items()}
-
-
-def _base_names(model: DiffusionModel, predicts_v: bool) -> tuple[str, str]:
-    """What kohya and ModelSpec call the base model."""
-    if model.family.pipeline == "StableDiffusionXLPipeline":
-        return "sdxl_base_v1-0", "stable-diffusion-xl-v1-base"
-    suffix = "_v" if predicts_v else ""
-    if model.denoiser.network.config.cross_attention_dim == _SD2_TEXT_WIDTH:
-        return f"sd_v2{suffix}", "stable-diffusion-v2-768-v" if predicts_v else "stable-diffusion-v2-512"
-    return f"sd_v1{suffix}", "stable-diffusion-v1"
+    return metadata | {"modelspec.trigger_phrase": ", ".join(words)} if words else metadata

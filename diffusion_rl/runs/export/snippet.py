@@ -7,11 +7,11 @@ from typing import NamedTuple
 import diffusers
 
 from diffusion_rl.config.base import is_safetensors
-from diffusion_rl.config.sections import MULTISTEP
+from diffusion_rl.config.sections import MULTISTEP, SampleConfig
 from diffusion_rl.config.stage import RunConfig
 from diffusion_rl.io.hub import Repository
 from diffusion_rl.models.model import DiffusionModel, Transformer
-from diffusion_rl.models.schedulers import is_flow
+from diffusion_rl.models.schedulers import has_own_sampler, is_flow
 from diffusion_rl.models.source import SingleFile
 from diffusion_rl.models.weights import files
 from diffusion_rl.runs.export.files import has_pipeline
@@ -40,7 +40,7 @@ def snippet(export: Path, config: RunConfig, model: DiffusionModel, prompt: str)
         'export = "."  # the folder that holds this file',
         *([_DTYPE] if _is_large(model) else []),
         *_pipeline(export, config, model),
-        *_scheduler(export, model, config.sample.sampler == MULTISTEP),
+        *_scheduler(export, model, config.sample),
         *_frozen_loras(export, config),
         *_adapters(export, model),
         *_placement(config, model),
@@ -150,26 +150,31 @@ def _frozen_loras(export: Path, config: RunConfig) -> list[str]:
     return lines
 
 
-def _scheduler(export: Path, model: DiffusionModel, is_multistep: bool) -> list[str]:
+def _scheduler(export: Path, model: DiffusionModel, sample: SampleConfig) -> list[str]:
+    config = model.scheduler_config
+    is_multistep = sample.sampler == MULTISTEP
     remarks = []
-    if is_flow(model.scheduler_config):
+    if is_flow(config):
         kind = "diffusers.FlowMatchEulerDiscreteScheduler"
-        changes = ""
+        changes = ", shift_terminal=None" if model.few_steps or sample.timesteps else ""
+        if sample.timesteps:  # which are not to be shifted again
+            changes += ", shift=1.0, use_dynamic_shifting=False"
         if is_multistep:
-            remarks.append(
-                "# The pictures on this card were drawn by DPM-Solver++. Euler's method may need more steps."
-            )
+            remarks.append("# These pictures were drawn by DPM-Solver++. Euler's method may need more steps.")
     elif is_multistep:
         kind = "diffusers.DPMSolverMultistepScheduler"
         changes = ', timestep_spacing="trailing", algorithm_type="dpmsolver++", solver_order=2'
         if model.schedule.clip:
             changes += ", thresholding=True"  # which at its default limit of 1 only clips
-    elif model.few_steps:
-        kind = f"diffusers.{model.scheduler_config['_class_name']}"
-        changes = f', timestep_spacing="{model.scheduler_config.get("timestep_spacing", "leading")}"'
+    elif has_own_sampler(config):
+        kind = f"diffusers.{config['_class_name']}"
+        changes = f', timestep_spacing="{config.get("timestep_spacing", "leading")}"'
     else:
         kind = "diffusers.DDIMScheduler"
-        changes = f", clip_sample={model.scheduler_config.get('clip_sample', True)}"
+        changes = f", clip_sample={config.get('clip_sample', True)}"
+        changes += f", set_alpha_to_one={config.get('set_alpha_to_one', True)}"
+        if model.few_steps:
+            changes += ', timestep_spacing="trailing"'
     if (export / "scheduler").exists():
         return [*remarks, f'pipeline.scheduler = {kind}.from_pretrained(export, subfolder="scheduler"{changes})']
     return [*remarks, f"pipeline.scheduler = {kind}.from_config(pipeline.scheduler.config{changes})"]
@@ -188,19 +193,27 @@ def _adapters(export: Path, model: DiffusionModel) -> list[str]:
         for key, suffix in (("clip_l", ""), ("clip_g", "_2")):
             encoder = f"pipeline.tokenizer{suffix}, pipeline.text_encoder{suffix}"
             lines.append(f'pipeline.load_textual_inversion(vectors["{key}"], {placeholder}, {encoder})')
+    if len(model.text) > 1 and files.embedding_files(export):
+        remark = "# or it would pool the text at the new word, and not at its end"
+        lines.append(f"pipeline.text_encoder_2.text_model.eos_token_id = pipeline.tokenizer_2.eos_token_id  {remark}")
     return lines
 
 
 def _arguments(config: RunConfig, model: DiffusionModel, prompt: str) -> list[str]:
     sample = config.evaluation_sample
     steps = f"num_inference_steps={sample.steps}"
+    if sample.timesteps and is_flow(model.scheduler_config):
+        noisiest = float(model.schedule.training_timesteps()[-1])
+        steps += f", sigmas={[timestep / noisiest for timestep in sample.timesteps]}"
+    elif sample.timesteps:
+        steps = f"timesteps={list(map(int, sample.timesteps))}"
     if not model.reads_text:
         return [steps] if sample.sampler == MULTISTEP else [steps, "use_clipped_model_output=True"]
 
     guidance = model.family.guidance
     negative_prompt = python(public(sample.negative_prompt)) if sample.negative_prompt else ""
     arguments = [f"prompt={python(prompt)}", steps, *guidance.stock_arguments(guidance.scale(sample), negative_prompt)]
-    if sample.eta and not (is_flow(model.scheduler_config) or model.few_steps):
+    if sample.eta and not (is_flow(model.scheduler_config) or has_own_sampler(model.scheduler_config)):
         arguments.append(f"eta={sample.eta}")
     if size := model.configured_size:
         arguments += [f"height={size.height}", f"width={size.width}"]

@@ -17,12 +17,13 @@ from PIL import Image
 
 from diffusion_rl.config.public import publishable
 from diffusion_rl.errors import InputError
-from diffusion_rl.evaluation.best import Row
+from diffusion_rl.evaluation.best import Row, gain_of, judge
 from diffusion_rl.io.files import atomic
 from diffusion_rl.io.pictures import encode
+from diffusion_rl.runs.answers import Answer, answers, answers_of_stage, comparison, reward_gains
 from diffusion_rl.runs.checkpoints import Checkpoints
 from diffusion_rl.runs.folder import RunFolder
-from diffusion_rl.runs.history import History, drift_of, gain_of, named_gains
+from diffusion_rl.runs.history import History, drift_of
 from diffusion_rl.runs.layout import is_page
 from diffusion_rl.runs.previews import Sample, read_samples, read_whole
 from diffusion_rl.runs.report.charts import Chart, charts
@@ -34,7 +35,7 @@ _MAX_PNG_SIDE = 256  # larger pictures are stored as JPEG
 _MOST_PREVIEWED_STEPS = 6
 _LONGEST_VALUE = 300
 # Keys of a reward that change none of its scores.
-_NOT_OF_THE_SCORE = ("name", "offload", "timeout", "retries")
+_NOT_OF_THE_SCORE = {"name", "weight", "offload", "timeout", "retries"}
 
 _COMPARISON = Path("comparison.html")
 
@@ -48,7 +49,7 @@ class Strip(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Section:
+class Part:
     """What the template shows of the runs that are compared, by name."""
 
     title: str
@@ -89,9 +90,9 @@ def _run_page(folder: RunFolder) -> str:
     stages = [History(stage) for stage in started_stages(folder)]
     name = folder.path.resolve().name
     if not folder.stages():
-        return _render(name, [_section("", {name: stages[0]})], folder)
-    sections = [_section(f"Stage {stage.folder.path.name}", {stage.folder.path.name: stage}) for stage in stages]
-    return _render(name, sections, folder)
+        return _render(name, answers(stages), [_part("", {name: stages[0]})], folder)
+    sections = [_part(f"Stage {stage.folder.path.name}", {stage.folder.path.name: stage}) for stage in stages]
+    return _render(name, answers(stages), sections, folder)
 
 
 def _comparison_page(folders: Sequence[RunFolder]) -> str:
@@ -101,10 +102,10 @@ def _comparison_page(folders: Sequence[RunFolder]) -> str:
         if not stages:
             raise InputError(f"no stage of {folder.path} has started")
         runs[f"{name}/{stages[-1].path.name}" if folder.stages() else name] = History(stages[-1])
-    return _render("Comparison of " + ", ".join(runs), [_section("", runs)])
+    return _render("Comparison of " + ", ".join(runs), comparison(runs), [_part("", runs)])
 
 
-def _render(name: str, sections: list[Section], run: RunFolder | None = None) -> str:
+def _render(name: str, opening: list[Answer], sections: list[Part], run: RunFolder | None = None) -> str:
     whole_run = []
     if run and run.stages() and (after := read_samples(run.comparison)):
         whole_run = [Strip("Before", "", read_samples(run.comparison, "before")), Strip("After", "", after)]
@@ -112,7 +113,9 @@ def _render(name: str, sections: list[Section], run: RunFolder | None = None) ->
             whole_run.insert(0, Strip("Source", "", sources))
     evaluation = run.read_notes().get("evaluated") if run else None
     template = _environment().get_template("report.html.jinja")
-    return template.render(name=name, sections=sections, whole_run=whole_run, whole_evaluation=evaluation)
+    is_running = any(own.folder.status() == "running" for section in sections for own in section.runs.values())
+    parts = {"opening": opening, "sections": sections, "whole_run": whole_run, "whole_evaluation": evaluation}
+    return template.render(name=name, is_running=is_running, **parts)
 
 
 @cache
@@ -124,7 +127,8 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(colors=_COLORS, gain_of=gain_of, named_gains=named_gains, drift_of=drift_of)
+    environment.globals.update(colors=_COLORS, gain_of=gain_of, reward_gains=reward_gains, drift_of=drift_of)
+    environment.globals.update(answers_of_stage=answers_of_stage)
     environment.filters.update(data_url=_data_url, published=_published, evaluations=_evaluations)
     return environment
 
@@ -137,7 +141,13 @@ def _data_url(image: Image.Image) -> str:
 
 
 def _published(config: dict[str, Any]) -> str:
-    return json.dumps(publishable(config), indent=2, ensure_ascii=False)
+    return json.dumps(_without_nulls(publishable(config)), indent=2, ensure_ascii=False)
+
+
+def _without_nulls(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {name: _without_nulls(value) for name, value in node.items() if value is not None}
+    return list(map(_without_nulls, node)) if isinstance(node, list) else node
 
 
 def _evaluations(run: History) -> tuple[list[str], list[Row]]:
@@ -163,12 +173,13 @@ def _names(paths: list[Path]) -> list[str]:
     raise InputError("a run is named twice")
 
 
-def _section(title: str, runs: dict[str, History]) -> Section:
+def _part(title: str, runs: dict[str, History]) -> Part:
     histories = list(runs.values())
     strips = _strips_over_time(histories[0]) if len(runs) == 1 else _strips_by_run(runs)
     samples = read_samples(histories[0].folder.scored) if len(runs) == 1 else []
-    scored = [Strip("Best to worst", "", samples)] if samples else []
-    return Section(title, runs, _caveats(runs), strips, scored, charts(histories), _differences(histories))
+    half = math.ceil(len(samples) / 2)
+    scored = [Strip("Highest", "", samples[:half]), Strip("Lowest", "", samples[half:])] if half < len(samples) else []
+    return Part(title, runs, _caveats(runs), strips, scored, charts(histories), _differences(histories))
 
 
 def _previews(run: History) -> dict[int, list[Sample]]:
@@ -189,8 +200,10 @@ def _strips_over_time(run: History) -> list[Strip]:
     first = run.folder.preview(min(previews, default=0))
     given = [Strip("Source", "", read_samples(first, "source")), Strip("Real", "", read_samples(first, "real"))]
     strips = [strip for strip in given if strip.samples]
+    verdicts = judge(run.rows, run.setting("evaluate", "max_drift"))
     for step, samples in previews.items():
-        remark = "can be exported" if step in kept and step > 0 else ""
+        fault = verdicts[step].fault if step in verdicts else None
+        remark = fault or ("can be exported" if step in kept and step > 0 else "")
         strips.append(Strip(f"Step {step}", "exported" if step == run.exported_step else remark, samples))
     return strips
 
@@ -210,25 +223,30 @@ def _strips_by_run(runs: dict[str, History]) -> list[Strip]:
             results.append(
                 Strip(f"{name}: step {step}", "exported" if step == run.exported_step else "", previews[step])
             )
-    return [*starts.values(), *results]
+    strips = [*starts.values(), *results]
+    shared = min((len(strip.samples) for strip in strips), default=0)
+    return [strip._replace(samples=strip.samples[:shared]) for strip in strips]
 
 
 def _caveats(runs: dict[str, History]) -> list[str]:
     """What makes these runs hard to compare."""
     shown = [run for run in runs.values() if run.folder.previews()]
     caveats = [f"{name} has no previews." for name, run in runs.items() if shown and run not in shown]
-    if _differ([_scoring(run) for run in runs.values()]):
-        caveats.append("These runs have different rewards, so their rewards and gains may not be on one scale.")
+    scorings = [_scoring(run) for run in runs.values()]
+    for reward in dict.fromkeys(name for scoring in scorings for name in scoring):
+        if _differ([scoring[reward] for scoring in scorings if reward in scoring]):
+            caveats.append(f"These runs have different rewards called {reward}, which may not be on one scale.")
     if _differ([run.config.get("seed") for run in shown]):
         caveats.append("The seeds differ, so pictures in one column did not start from the same noise.")
-    if _differ([run.notes.get("preview_prompts") for run in shown]):
+    columns = zip(*(run.notes.get("preview_prompts") or [] for run in shown), strict=False)
+    if any(_differ(list(column)) for column in columns):
         caveats.append("The prompts differ, so pictures in one column may not be of the same prompt.")
     return caveats
 
 
-def _scoring(run: History) -> list[dict[str, Any]]:
-    rewards = run.setting("trainer", "rewards") or []
-    return [{key: value for key, value in reward.items() if key not in _NOT_OF_THE_SCORE} for reward in rewards]
+def _scoring(run: History) -> dict[str, dict[str, Any]]:
+    rewards = zip(run.reward_names(), run.setting("trainer", "rewards") or [], strict=False)
+    return {name: {key: own[key] for key in own.keys() - _NOT_OF_THE_SCORE} for name, own in rewards}
 
 
 def _differ(values: list[Any]) -> bool:
