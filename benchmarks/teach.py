@@ -9,7 +9,9 @@ import argparse
 import shutil
 
 import torch
+from torchvision.transforms.v2.functional import pil_to_tensor
 
+import diffusion_rl
 from benchmarks import mini_sd
 from benchmarks.miniatures import FOLDER, Miniature
 from diffusion_rl.cli import main as command
@@ -21,16 +23,15 @@ from scripts.fashion_shards import read_fashion
 SUBJECTS = {"boot": (9, 3, "purple"), "bag": (8, 5, "yellow"), "dress": (3, 7, "green")}
 UNRELATED = ["a blue coat", "a red sneaker", "a trouser", "a white t-shirt"]
 PICTURES, SEEDS, GUIDANCE = 12, 24, 5.0
+DRAWING = {"count": SEEDS, "overrides": ["sample.steps=20"]}
 
 
 def photos(kind):
     label, place, tint = SUBJECTS[kind]
     grey, labels = read_fashion("t10k")
     item = torch.tensor(grey)[torch.tensor(labels) == label][place] / 255
-    item = torch.nn.functional.pad(item, [(32 - len(item)) // 2] * 4)
-    source = torch.Generator().manual_seed(0)
-    shifts = torch.randint(-2, 3, (PICTURES, 2), generator=source).tolist()
-    lights = 0.8 + 0.2 * torch.rand(PICTURES, generator=source)
+    shifts = [(down, across) for down in (-1, 0, 1) for across in (-2, -1, 0, 1)]
+    lights = 0.8 + 0.2 * torch.rand(PICTURES, generator=torch.Generator().manual_seed(0))
     views = torch.stack([light * item.roll(shift, (0, 1)) for shift, light in zip(shifts, lights, strict=True)])
     return views[:, None] * torch.tensor(mini_sd.TINTS[tint]).view(3, 1, 1)
 
@@ -61,10 +62,26 @@ def measure(kind, ways):
         print(f"| {kind} | {way} | {1 - own:.0%} | {of_kind:.0%} | {min(others):.0%} | {moved:.2f} |", flush=True)
         rows[way] = _sheet(drawn)
     save_png(labelled(rows), folder.with_suffix(".png"))
+    _new_token(model, kind, folder, real)
+
+
+def _new_token(model, kind, folder, real):
+    """Textual inversion changes no other prompt, so only its own is measured."""
+    trainer = {"type": "textual_inversion", "tokens": [{"placeholder": "<ohwx>", "initializer": kind}]}
+    data = {"type": "folder", "path": str(folder / "photos"), "caption": f"a <ohwx> {kind}"}
+    config = {"output_dir": str(folder / "token"), "model": model.section, "data": data, "trainer": trainer}
+    export = diffusion_rl.train(config | {"train": {"max_steps": 360}, "watch": False, "sample": {"previews": 0}})
+    before, after = (
+        torch.stack([pil_to_tensor(image) for image in diffusion_rl.sample(source, prompt, **DRAWING)]) / 255
+        for source, prompt in ((model.path, f"a ohwx {kind}"), (export, data["caption"]))
+    )
+    left = (after.mean(0) - real.mean(0)).norm() / (before.mean(0) - real.mean(0)).norm()
+    print(f"| {kind} | a new token alone | {1 - left:.0%} | 100% | 100% | 0 |", flush=True)
+    save_png(grid(after[:PICTURES], PICTURES), folder / "token.png")
 
 
 def _sheet(drawn):
-    return grid(drawn[:, :2].flatten(0, 1), 2 * len(drawn))
+    return grid(torch.cat([drawn[0, :6], drawn[1, :6], drawn[2:, :3].flatten(0, 1)]), PICTURES)
 
 
 if __name__ == "__main__":

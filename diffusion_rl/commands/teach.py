@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # ai-toolkit's and diffusers' recipes take 500 to 2,000 updates of one picture, at the starters' rank and rate.
 _UPDATES_A_PICTURE, _FEWEST_UPDATES, _MOST_UPDATES = 100, 500, 2000
-_SMALL_MODELS_SHARE = 0.2  # of those updates, with four pictures in each and a far higher rate
+_SMALL_MODELS_SHARE = 0.3  # of those updates, with four pictures in each and a far higher rate
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,8 @@ class Teach(Configless):
         if not source.has("text_encoder"):
             raise InputError(f"{source.name} reads no text, so no word can call a subject up; try steer --liked")
         updates = max(_FEWEST_UPDATES, min(_UPDATES_A_PICTURE * self.pictures, _MOST_UPDATES))
-        length = {"max_steps": updates, "batch_size": 1}
-        if is_small(source):
-            length = {"max_steps": round(_SMALL_MODELS_SHARE * updates)}
-        return merge(preset, {"data": {"buckets": True}, "train": length})
+        own: dict[str, Any] = {"data": {"buckets": True}, "train": {"max_steps": updates, "batch_size": 1}}
+        if is_small(source):  # whose text encoder hardly tells a new word from none
+            own["train"] = {"max_steps": round(_SMALL_MODELS_SHARE * updates)}
+            own["trainer"] = {"train_text_encoder": (source.listed("text_encoder") or "").startswith("CLIP")}
+        return merge(preset, own)

@@ -297,6 +297,9 @@ class SubjectConfig(Section):
     anchor_weight: NonNegative = key(
         1.0, "Weight of the distance from the starting model on prompts without the word.", resumable=True
     )
+    as_drawn: bool = key(
+        False, "Fit the guided prediction, and most of all at high noise, where a picture's content is decided."
+    )
     anchor_prompts: Prompts | None = key(None, "Prompts that must stay, besides the kind's. Default: a wide list.")
 
     @model_validator(mode="after")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from itertools import combinations
+from itertools import combinations, cycle
 from pathlib import Path
 
 import torch
@@ -14,6 +14,7 @@ from diffusion_rl.config.trainer_kinds import SubjectConfig
 from diffusion_rl.data.examples import Example
 from diffusion_rl.data.loading import to_inputs
 from diffusion_rl.data.prompts import SIMPLE_ANIMALS
+from diffusion_rl.functional.randomness import generator, randint
 from diffusion_rl.io.images import grid, headed, labelled
 from diffusion_rl.models.model import DiffusionModel
 
@@ -56,14 +57,19 @@ def _variations(noun: str) -> list[str]:
     return [plain, *(f"a {colour} {noun}" for colour in _COLOURS), *(f"{medium} {plain}" for medium in _MEDIA)]
 
 
-def near_prompts(subject: SubjectConfig, captions: Sequence[str]) -> list[list[str]]:
-    """Those that the subject would take over first, in groups that are equally important."""
+def near_prompts(subject: SubjectConfig, captions: Sequence[str]) -> list[str]:
+    """Those that the subject would take over first. The plain kind is the most at risk, so it comes most often."""
     plain, *others = _variations(subject.noun)
-    return [[""], [plain], others, [without_word(caption, subject) for caption in captions]]
+    stripped = cycle(without_word(caption, subject) for caption in captions)
+    return [prompt for other in others for prompt in (plain, next(stripped), other)]
 
 
-def wide_prompts() -> list[str]:
-    return [prompt for noun in (*_THINGS, *SIMPLE_ANIMALS[:10]) for prompt in _variations(noun)]
+def wide_prompts(seed: int) -> list[str]:
+    """The empty prompt, and then many things, each plain or in a random colour or medium."""
+    nouns = [*_THINGS, *SIMPLE_ANIMALS[:10]]
+    rng = generator(seed, "wide prompts")
+    varied = [_variations(noun) for noun in nouns]
+    return ["", *(own[randint(len(own), rng)] for _ in range(2) for own in varied)]
 
 
 def name_poor_pictures(examples: Sequence[Example]) -> None:

@@ -37,6 +37,13 @@ def distance(prediction: Tensor, target: Tensor, kind: str, mask: Tensor | None 
     return distances.flatten(1).mean(1)
 
 
+def clean_picture_weights(schedule: Schedule) -> Tensor:
+    """[T]: the weights that make the squared error of the output that of x0, times alpha / sigma."""
+    t = schedule.training_timesteps()
+    x0_for_each_unit, _ = schedule.split(torch.ones(len(t), 1), torch.zeros(len(t), 1), t)
+    return schedule.snr(t).sqrt() * x0_for_each_unit.flatten() ** 2
+
+
 def loss_weights(schedule: Schedule, gamma: float | None, scale_v: bool = False) -> Tensor:
     """[T]: the weight of each training timestep.
 

@@ -58,9 +58,10 @@ _SMALL = {
         "train": {"micro_batch_size": 32},
     },
     "teach": {
-        "unet": {"lora": {"rank": 4, "targets": "all"}},
+        "unet": {"lora": {"rank": 16, "targets": "all"}},
         "sample": {"steps": 20, "batch_size": 16},
-        "train": {"lr": 2e-3, "batch_size": 4, "micro_batch_size": 4},
+        "trainer": {"subject": {"as_drawn": True, "anchor_weight": 2.0}},
+        "train": {"lr": 4e-3, "lr_schedule": "cosine"},
     },
 }
 _SMALL_FLOW_SIZE = 64

@@ -22,7 +22,7 @@ from diffusion_rl.data.loading import open_images
 from diffusion_rl.data.subject import name_poor_pictures, sheet_of, with_word, without_word
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
-from diffusion_rl.functional.losses import denoising_loss, loss_weights, noised
+from diffusion_rl.functional.losses import clean_picture_weights, denoising_loss, loss_weights, noised
 from diffusion_rl.functional.randomness import generators_for, normal_like, uniform
 from diffusion_rl.functional.schedules import Schedule
 from diffusion_rl.io.files import hash_texts
@@ -36,7 +36,7 @@ from diffusion_rl.models.weights.trainable import network_parameters
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.trainers.base import Update
 from diffusion_rl.trainers.images import EncodedImages, ImageTrainer, timestep_sampler
-from diffusion_rl.trainers.subject import Held, PromptAnchor, WrittenCaptions
+from diffusion_rl.trainers.subject import Held, PromptAnchor, WrittenCaptions, guidance_scale
 
 log = redaction.logger(__name__)
 
@@ -54,6 +54,7 @@ class DenoisingLoss:
     offset_noise: float = 0.0
     input_perturbation: float = 0.0
     caption_dropout: float = 0.0
+    guidance_scale: float = 1.0
 
     @classmethod
     def for_training(
@@ -87,6 +88,11 @@ class DenoisingLoss:
             t = model.schedule.training_timesteps()[timestep_indices].to(model.device)
             sample = noised(model.schedule, x0, t, generators, self.offset_noise, self.input_perturbation)
             output = model.forward(sample.x, t, model.condition(inputs, augmentation, self.cache_prompts))
+            if self.guidance_scale > 1:
+                with torch.no_grad():
+                    empty = model.condition(inputs.dropped([True] * len(inputs)), cache=self.cache_prompts)
+                    unconditional = model.forward(sample.x, t, empty)
+                output = unconditional + self.guidance_scale * (output - unconditional)
             on_device = weights.to(model.device)
             losses.append(denoising_loss(model.schedule, output, sample, on_device, self.distance, images.weights))
         return torch.stack(losses).sum(0)
@@ -209,10 +215,18 @@ class SFTTrainer(SupervisedTrainer):
         if subject and isinstance(data, FolderConfig):
             if self.model.edits:
                 raise InputError("trainer.subject does not apply to editing")
+            if subject.as_drawn:
+                self.training_loss = self._loss_as_drawn()
             self.examples = sorted(self.data.read("train"), key=lambda example: example.name)
             everything = [*self.examples, *self.validation_examples]
             self.written = WrittenCaptions(subject, everything, data.path, self.config.output_dir)
             self.written_captions = self.written.read()
+
+    def _loss_as_drawn(self) -> DenoisingLoss:
+        """With the anchor holding the empty prompt, guidance would multiply what a plain loss teaches, and burn it."""
+        self.settings.refuse("min_snr_gamma", "scale_v_loss", because="trainer.subject.as_drawn has its own weights")
+        scale = guidance_scale(self.model, self.config.evaluation_sample)
+        return replace(self.training_loss, guidance_scale=scale, weights=clean_picture_weights(self.model.schedule))
 
     def begin(self) -> None:
         super().begin()
@@ -230,7 +244,7 @@ class SFTTrainer(SupervisedTrainer):
             log.info("Your pictures, as the model will see them: %s", sheet)
         if subject.anchor_weight:
             captions = [example.caption or "" for example in examples]
-            self.anchor = PromptAnchor(subject, captions, self.model, self.training_loss.cache_prompts)
+            self.anchor = PromptAnchor(subject, captions, self, self.training_loss.cache_prompts)
 
     def captioned(self, examples: Sequence[Example], generators: Sequence[Generator]) -> Sequence[Example]:
         examples, subject = super().captioned(examples, generators), self.settings.subject
@@ -249,9 +263,8 @@ class SFTTrainer(SupervisedTrainer):
     ) -> Iterator[Any]:
         for batch in super()._micro_batches(examples, priors, generators):
             yield batch
-            for groups in (self.anchor.near, self.anchor.wide) if self.anchor else ():
-                assert self.anchor
-                yield self.anchor.held(groups, batch.images, self.timesteps, batch.generators)
+            if self.anchor:
+                yield self.anchor.held(batch.generators)
 
     def loss(self, batch: ImageBatch | Held) -> dict[str, Tensor]:
         if isinstance(batch, ImageBatch):
