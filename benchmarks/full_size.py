@@ -109,9 +109,9 @@ class StandIn(torch.nn.Module):
         return self.tower(torch.nn.functional.interpolate(images, side)).pooler_output[:, 0]
 
 
-def shortened(starter, folder, small=False):
+def shortened(starter, folder, small=False, overrides=()):
     """The starter with its own sizes of images and batches, but few steps and samples, and made-up data in `folder`."""
-    raw = as_json(load_config(starter))
+    raw = as_json(load_config(starter, overrides))
     trainer, train = raw["trainer"], raw["train"]
     changes = {
         "output_dir": str(folder / "run"),

@@ -1,5 +1,6 @@
 """Estimate each full-size starter's GPU memory, with no GPU: python -m benchmarks.gpu_memory [STARTER...]
 
+A starter may come with overrides, as in "critic_klein model.quantize=fp8".
 The real trainer rolls out, takes a backward pass and draws a preview on fake CUDA tensors, which have shapes and
 dtypes but no values, under CUDA's own autocast. The figure is the peak of the bytes that they would hold. It leaves out
 the driver's context, the workspaces of kernels and the allocator's slack.
@@ -37,6 +38,14 @@ from diffusion_rl.training.state import Ema
 
 aten = torch.ops.aten
 GPU = torch.device("cuda:0")
+# What `steer` chooses for a card of 12 GB. Distilled klein has the base model's shapes.
+STEERED = [
+    "critic_klein model.quantize=fp8",
+    "critic_klein model.pretrained=Tongyi-MAI/Z-Image model.quantize=fp8 model.few_steps=8 sample.guidance_scale=1",
+    "critic_klein model.pretrained=black-forest-labs/FLUX.1-dev model.quantize=nf4",
+    "critic_klein model.pretrained=Qwen/Qwen-Image model.quantize=nf4",
+    "critic_klein model.pretrained=stabilityai/stable-diffusion-3.5-medium",
+]
 BITS = {"fp8": 8, "int8": 8, "nf4": 4.127}
 
 
@@ -185,10 +194,10 @@ def pretending():
     return stack
 
 
-def estimate(starter):
+def estimate(starter, *overrides):
     """GiB that are held between updates, GiB at the peak, and the precision."""
     with TemporaryDirectory() as scratch, pretending(), FakeGpu() as gpu:
-        raw = full_size.shortened(starter, Path(scratch))
+        raw = full_size.shortened(starter, Path(scratch), overrides=overrides)
         (config,) = full_size.validated(raw, sample={"steps": 3}).resolved_stages()
         parallel = OnFakeGpu(GPU, Processes())
         prepared = prepare_trainer(config, lambda _: {}, parallel, is_new_run=True)
@@ -197,7 +206,8 @@ def estimate(starter):
         _average = config.train.ema and Ema(prepared.parameters, config.train.ema)
         _moments = [torch.zeros_like(parameter) for parameter in optimizer.parameters * 2]  # Adam's
         resting = gpu.held
-        for batch in islice(next(trainer.updates(0)).batches, 1):
+        trainer.begin()
+        for batch in islice(next(trainer.updates(0)).batches, 2):
             backward(trainer.loss(batch)["loss"].sum())
         inputs = next(trainer.held_out(config.sample.previews))
         generate(
@@ -210,6 +220,6 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     print("| Starter | Precision | Weights and optimiser, GiB | Peak, GiB |\n|---|---|---|---|")
-    for name in sys.argv[1:] or full_size.STARTERS:
-        held, peak, precision = estimate(name)
+    for name in sys.argv[1:] or [*full_size.STARTERS, *STEERED]:
+        held, peak, precision = estimate(*name.split())
         print(f"| `{name}` | {precision} | {held:.1f} | {peak:.1f} |", flush=True)

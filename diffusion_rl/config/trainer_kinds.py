@@ -300,6 +300,7 @@ class SubjectConfig(Section):
     as_drawn: bool = key(
         False, "Fit the guided prediction, and most of all at high noise, where a picture's content is decided."
     )
+    anchor_pictures: Images = key(96, "Pictures of such prompts that the starting model draws first.", ge=3)
     anchor_prompts: Prompts | None = key(None, "Prompts that must stay, besides the kind's. Default: a wide list.")
 
     @model_validator(mode="after")
@@ -307,7 +308,7 @@ class SubjectConfig(Section):
         if self.style == (self.kind is not None):
             raise ValueError("needs either a kind, or style")
         if not self.anchor_weight:
-            self.refuse("anchor_prompts", because="anchor_weight is 0")
+            self.refuse("anchor_prompts", "anchor_pictures", because="anchor_weight is 0")
         return self
 
     @property

@@ -19,7 +19,7 @@ class Training(NamedTuple):
 
 def training_of(config: dict[str, Any]) -> Training:
     """`config` is that of one stage, as it is saved."""
-    trainer = config["trainer"]
+    trainer = {"type": ""} | config["trainer"]
     if ":" in trainer["type"]:  # a plug-in's keys mean what it likes
         trainer = {"type": trainer["type"]}
     rewards = [own.get("name") or own["type"].rpartition(":")[2] for own in trainer.get("rewards") or []]

@@ -20,6 +20,7 @@ from diffusion_rl.io.files import atomic
 from diffusion_rl.io.messages import Counter
 from diffusion_rl.io.text import clean_line, read_text
 from diffusion_rl.models.inputs import Inputs
+from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.sampler import Sampler, guide, initial_noise
 from diffusion_rl.models.weights.delta import trained_weights
 from diffusion_rl.models.weights.trainable import WeightCopy
@@ -29,7 +30,7 @@ from diffusion_rl.trainers.base import Trainer
 
 log = redaction.logger(__name__)
 
-_MOST_PICTURES, _MOST_STEPS = 96, 10
+_MOST_STEPS = 10
 _LEAST_NOISE_SHARE = 0.3  # below which a picture's content no longer changes
 _QUESTIONS = {
     False: "Describe this picture in one short sentence.",
@@ -106,11 +107,10 @@ class PromptAnchor:
         self.weight = subject.anchor_weight / (
             1 if subject.as_drawn else guidance_scale(self.model, self.settings) ** 2
         )
-        count = min(_MOST_PICTURES, max(2, config.train.batch_size * (config.train.max_steps or _MOST_PICTURES) // 4))
         wide = subject.anchor_prompts or wide_prompts(config.seed)
         near = near_prompts(subject, captions)
-        self.prompts = [wide[row % len(wide)] for row in range(count - count // 3)]
-        self.prompts += [near[row % len(near)] for row in range(count // 3)]
+        self.prompts = [wide[row % len(wide)] for row in range(subject.anchor_pictures - subject.anchor_pictures // 3)]
+        self.prompts += [near[row % len(near)] for row in range(subject.anchor_pictures // 3)]
         self.model.expect_prompts(self.prompts)
         self.latents = self._draw(config.seed, trainer.processes)
 

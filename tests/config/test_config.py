@@ -204,6 +204,8 @@ def test_a_change_that_no_stage_would_take_is_refused():
 
 def test_starters_are_listed_printed_and_suggested(capsys):
     assert main(["starter"]) == 0
+    assert len([line for line in capsys.readouterr().out.splitlines() if line and not line.startswith("#")]) == 12
+    assert main(["starter", "--all"]) == 0
     entries = [line.split() for line in capsys.readouterr().out.splitlines() if line and not line.startswith("#")]
     assert sorted(name for name, *description in entries if description) == sorted(path.stem for path in SHIPPED)
     assert main(["starter", "rl_small"]) == 0

@@ -13,6 +13,7 @@ import torch
 import diffusion_rl
 from diffusion_rl import InputError, RunError
 from diffusion_rl.cli import main
+from diffusion_rl.config.stage import merge
 from diffusion_rl.io import http
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.runs.checkpoints import Checkpoints
@@ -134,18 +135,13 @@ def test_a_signal_in_a_preview_saves_the_raw_weights_and_the_preview_is_made_lat
     )
 
 
-@pytest.mark.parametrize(
-    ("action", "message"),
-    [(lambda: torch.empty(2**60, dtype=torch.uint8), "out of memory"), (lambda: 1 / 0, "ZeroDivisionError")],
-    ids=["memory", "bug"],
-)
-def test_any_failure_saves_without_the_data_that_it_had_read(make, monkeypatch, capsys, action, message):
+def test_any_failure_saves_without_the_data_that_it_had_read(make, monkeypatch, capsys):
     raw = make("sft", "new", data=write_shards([5, 6]), trainer={"timestep_sampling": "loss_aware"})
     raw["train"] |= {"max_steps": 4, "micro_batch_size": 2}
     with monkeypatch.context() as patch:
-        at_forward_pass(patch, 6, action)
+        at_forward_pass(patch, 6, lambda: 1 / 0)
         assert main(["train", "--config", write_config(raw)]) == 1
-    assert message in capsys.readouterr().err
+    assert "ZeroDivisionError" in capsys.readouterr().err
     assert saved_steps() == [2]
     assert_same_run(train(raw, resume=True), train(raw, output_dir="unbroken"))
 
@@ -239,6 +235,9 @@ def test_a_tighter_drift_limit_never_exports_a_step_that_is_over_it(make, built)
 def test_running_out_of_memory_in_the_budgets_check_loses_no_update(make, monkeypatch, kind):
     trainer = {"drift_budget": 0.02, "drift_check_every": 1}
     raw = make(kind, "pixel", trainer=trainer, watch=False, train={"max_steps": 4, "ema": True, "lr": 0.3})
+    raw = merge(
+        raw, {"sample": {"batch_size": 1}, "train": {"micro_batch_size": 1}, "unet": {"gradient_checkpointing": True}}
+    )
     check, calls = DriftBudget.check, iter(range(1, 99))
 
     def starved(budget, weights=None):

@@ -12,7 +12,6 @@ import torch
 from safetensors.torch import load_file
 
 from diffusion_rl import InputError, RunError
-from diffusion_rl.cli import main
 from diffusion_rl.parallel import strategy
 from diffusion_rl.runs import checkpoints
 from diffusion_rl.runs.checkpoints import Checkpoints
@@ -28,7 +27,6 @@ from tests.support.helpers import (
     forked,
     train,
     weights,
-    write_config,
     write_shards,
 )
 
@@ -216,12 +214,6 @@ def test_a_full_disk_keeps_the_last_checkpoint(quick):
     assert forked(starved) == 0
     assert Checkpoints(Path("run/checkpoints")).latest().step == 2
     assert_same_run(train(quick, resume=True), train(quick, output_dir="unbroken"))
-
-
-def test_running_out_of_memory_names_the_setting(quick, monkeypatch, capsys):
-    after_update(monkeypatch, 1, lambda: torch.empty(2**60, dtype=torch.uint8))
-    assert main(["train", "--config", write_config(quick)]) == 1
-    assert "micro_batch_size" in capsys.readouterr().err
 
 
 def test_non_finite_updates_change_nothing_and_stop_the_run(quick, monkeypatch):

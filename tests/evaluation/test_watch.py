@@ -6,11 +6,12 @@ import pytest
 import torch
 
 import diffusion_rl
-from diffusion_rl import InputError
+from diffusion_rl import InputError, RunError
 from diffusion_rl.cli import main
 from diffusion_rl.config.stage import merge
 from diffusion_rl.evaluation import probe
 from diffusion_rl.functional import pictures
+from diffusion_rl.models.weights.delta import trained_weights
 from diffusion_rl.runs.checkpoints import Checkpoints
 from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.runs.history import History
@@ -52,13 +53,20 @@ def staged(make, monkeypatch):
             return noted
 
         def drawn(model, settings, inputs, generators):
-            is_damaged = damage and now["step"] >= first and now["is_wide"] >= only_in_the_wide_look
+            has_trained = any(weight.any() for name, weight in trained_weights(model).items() if "lora_B" in name)
+            step = now["step"] if has_trained else 0
+            is_damaged = damage and step >= first and now["is_wide"] >= only_in_the_wide_look
             images = []
             for prompt, source in zip(inputs.prompts, generators, strict=True):
                 image = smooth_picture(source)
-                if is_damaged and prompt == HOSTILE:
+                if damage == "lost":  # each prompt has its own colour
+                    shown = "a cat" if is_damaged and prompt == HOSTILE else prompt
+                    image = image + 0.3 * torch.tensor([shown == own for own in ("a cat", "a cow", HOSTILE)]).view(
+                        3, 1, 1
+                    )
+                elif is_damaged and prompt == HOSTILE:
                     image = DAMAGE[damage](image, source)
-                images.append(image + 0.05 * now["step"])
+                images.append(image + 0.05 * step * (damage != "lost"))
             return torch.stack(images)
 
         monkeypatch.setattr(Looks, "look", noting(Looks.look, False))
@@ -156,11 +164,46 @@ def test_a_healthy_run_raises_no_alarm(staged, caplog):
     assert "WARNING" not in caplog.text
 
 
-def test_a_reward_that_falls_as_the_pictures_move_far_is_warned_of(staged):
+def test_a_reward_that_clearly_falls_is_never_exported_unasked_however_little_the_pictures_move(staged):
     darkness = {"type": "tests.plugins:brightness", "options": {"scale": -1}}
     run = train(staged(None), trainer={"rewards": [darkness]}, train={"export_best": False})
     assert "the reward has fallen by 0.2 " in History(RunFolder(run)).summary().alarms[0]
-    assert not RunFolder(run).read_looks()[1]["warnings"]
+    with pytest.raises(RunError, match="the last step, 1, has a clearly lower reward than the start"):
+        train(staged(None), output_dir="short", trainer={"rewards": [darkness]}, train={"max_steps": 1})
+    assert column("short", "watch/drift")[-1] < 0.5
+    assert not Path("short/export").exists()
+
+
+def test_a_prompt_that_comes_to_draw_anothers_pictures_is_lost(staged, caplog):
+    run = train(staged("lost"), train={"export_best": False})
+    assert column(run, "watch/collapsed_prompts") == [0, 0, 0, 1, 1]
+    assert f'"{HOSTILE}" have lost their prompt, and look like those of "a cat"' in caplog.text
+
+
+def test_a_few_seeds_that_are_alike_by_chance_are_no_collapse(staged, monkeypatch):
+    raw, draw = staged("alike"), probe.Probe.draw
+
+    def alike_on_the_watchs_own_seeds(self, *arguments):
+        with monkeypatch.context() as patch:
+            if self.key[-1] != "watch":
+                patch.setitem(DAMAGE, "alike", lambda image, source: image)
+            return draw(self, *arguments)
+
+    monkeypatch.setattr(probe.Probe, "draw", alike_on_the_watchs_own_seeds)
+    run = train(raw)
+    assert column(run, "watch/variety")[-1] < 0.9
+    assert column(run, "watch/collapsed_prompts") == [0] * 5
+    assert exported_step(run) == 4
+
+
+def test_steps_are_ranked_by_the_normalised_sum_that_was_trained(staged):
+    large = {"type": "tests.plugins:brightness", "name": "dark", "options": {"scale": -1000}}
+    small = {"type": "tests.plugins:brightness", "weight": 3}
+    evaluate = {"samples": 8, "metrics": []}
+    run = train(staged(None), trainer={"rewards": [large, small], "normalize_rewards": True}, evaluate=evaluate)
+    assert exported_step(run) == 4
+    assert column(run, "watch/reward_gain/dark")[-1] == pytest.approx(-200, rel=1e-3)
+    assert min(column(run, "watch/reward_gain")[-1], column(run, "eval/reward_gain")[-1]) > 0
 
 
 def test_a_watched_reward_that_falls_as_the_trained_one_rises_is_named(staged, caplog):
@@ -188,8 +231,10 @@ def test_the_watch_is_on_by_default_and_changes_no_weight(make, kind):
 
 
 def test_a_trainer_with_no_rewards_refuses_the_watchs_keys(make):
+    with pytest.raises(InputError, match=r"watch\.min_variety.*no rewards"):
+        parse(make("sft", watch={"min_variety": 0.1}))
     with pytest.raises(InputError, match=r"watch\.seeds.*no rewards"):
-        parse(make("sft", watch={"seeds": 4}))
+        parse(make("dpo", watch={"seeds": 4}))
 
 
 @pytest.mark.parametrize(("keep", "expected"), [(2, [4, 8]), ("all", [2, 4, 6, 8])])

@@ -8,6 +8,7 @@ from urllib.request import urlopen
 import numpy as np
 import pytest
 import torch
+import transformers
 from diffusers.pipelines.flux2.image_processor import Flux2ImageProcessor
 from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit, pipeline_qwenimage_edit_plus
 from PIL import Image
@@ -62,6 +63,31 @@ def small_sources(monkeypatch):
     )
     monkeypatch.setattr(pipeline_qwenimage_edit_plus, "VAE_IMAGE_SIZE", 40**2)
     monkeypatch.setattr(Flux2ImageProcessor, "check_image_input", staticmethod(lambda image: image))
+
+
+@pytest.fixture(autouse=True)
+def stock_qwen_with_token_types(monkeypatch):
+    """Stock pipelines drop them. Ours calls the model inside this one, so it is not helped by this."""
+    kind = transformers.Qwen2_5_VLForConditionalGeneration
+
+    def forward(self, *, input_ids, forward=kind.forward, **inputs):
+        inputs["mm_token_type_ids"] = (input_ids == self.config.image_token_id).long()
+        return forward(self, input_ids=input_ids, **inputs)
+
+    monkeypatch.setattr(kind, "forward", forward)
+
+
+def test_qwens_encoder_sees_the_source_with_its_rows_and_columns(make):
+    encoder = load_model(parse(make("sft", "qwen_edit"))).conditioner.encoder
+    source = picture(0, (32, 32))
+    (ours,) = encoder.encode([with_source("brighter", SourcePicture.of(source))])
+    tokens = encoder.processor(
+        text=[qwen_image._EDIT_TEMPLATE.format("", "brighter")], images=[source], return_tensors="pt"
+    )
+    direct = encoder.network.model(**tokens).last_hidden_state[0, 64:]
+    del tokens["mm_token_type_ids"]
+    assert_close(ours, direct)
+    assert not torch.allclose(ours, encoder.network.model(**tokens).last_hidden_state[0, 64:], atol=1e-6)
 
 
 @pytest.fixture

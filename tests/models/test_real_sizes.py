@@ -171,7 +171,9 @@ def test_onetrainers_underscores_are_read_with_their_alpha(make):
 @pytest.mark.parametrize(("family", "file"), [("sd", "kohya/lora.safetensors"), ("sd3", LORA)])
 def test_the_file_for_comfyui_has_the_trained_strength_with_no_metadata(make, family, file):
     run = train(make("sft", family, train={"max_steps": 1}))
-    assert f"For ComfyUI, copy `{file}`" in (run / "export/README.md").read_text()
+    (copy,) = run.glob("export/comfyui/run-*.safetensors")
+    assert f"For ComfyUI, copy `comfyui/{copy.name}`" in (run / "export/README.md").read_text()
+    assert copy.read_bytes() == (run / "export" / file).read_bytes()
     tensors = load_file(run / "export" / file)
     ups = [name for name in tensors if name.endswith(("lora_up.weight", "lora_B.weight"))]
     strengths = [

@@ -52,6 +52,7 @@ def test_rollouts_and_evaluation_have_their_own_steps_and_guidance(make):
     assert rows == [8, 8]
 
     evaluated = {"samples": 2, "metrics": []}
+    raw["train"]["export_best"] = False  # a random model's reward may fall
     usual, same, other = (
         column(train(raw, output_dir=f"run-{index}", evaluate=evaluated | {"sample": changes}), "eval/reward")[0]
         for index, changes in enumerate([{}, {"eta": 0, "guidance_scale": 5}, {"eta": 1}])

@@ -46,11 +46,13 @@ CASES = [
     ("dpo", "kontext", {}),
     ("reward_backprop", "klein_edit", {"rewards": [{"type": "tests.plugins:redder"}]}),
 ]
+CASES += [("critic", family, {}) for family in ("pixel", "sd", "sdxl", "sd3", *LARGE_FLOWS, "kontext", "klein_edit")]
+CASES += [("sft", "sdxl", {"subject": {"word": "ohwx", "kind": "cat", "as_drawn": True, "anchor_pictures": 3}})]
 # These read values back from the device, which only a real one has.
-CUDA_CASES = [*CASES, ("sft", "qwen_edit", {}), ("critic", "sd", {}), ("critic", "kontext", {})]
+CUDA_CASES = [*CASES, ("sft", "qwen_edit", {}), ("critic", "qwen_edit", {})]
 LARGE = ["sd3", *LARGE_FLOWS, *EDITORS]
 IDS = [f"{kind}-{family}" for kind, family, _ in CASES]
-QUICK = {"ddpo-z_image", "reward_backprop-sd3", "nft-flux", "sft-sd"}
+QUICK = {"ddpo-z_image", "reward_backprop-sd3", "nft-flux", "sft-sd", "critic-sdxl", "critic-klein"}
 
 
 @pytest.fixture
@@ -101,6 +103,7 @@ def test_a_step_leaves_no_tensor_on_the_cpu(make, monkeypatch, kind, family, opt
         built = building.prepare_trainer(config, lambda _: {}, parallel, is_new_run=True)
         trainer, optimizer = built.trainer, Optimizer(built.parameters, config.train, parallel, False)
         ema = Ema(built.parameters, config.train.ema)
+        trainer.begin()
         loss = trainer.loss(first_batch(trainer))["loss"]
         optimizer.backward(loss.sum())
         optimizer.step(0.1, True)

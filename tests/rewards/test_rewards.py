@@ -66,7 +66,7 @@ def test_the_head_is_checked_and_downloaded_once(monkeypatch):
 def test_classifier_matches_the_transformers_pipeline(built):
     results = transformers.pipeline("image-classification", built("classifier"), device="cpu")(PICTURES)
     expected = [sum(x["score"] for x in result if x["label"] in ("tabby, cat", "dog")) for result in results]
-    assert score("classifier", model=built("classifier"), labels=["Cat", 1]).exp().tolist() == pytest.approx(
+    assert score("classifier", model=built("classifier"), labels=["Cat", 1]).tolist() == pytest.approx(
         expected, abs=1e-3
     )
     for label, message in {"crane": "fits several", "dogg": 'did you mean "dog"', 7: "only 4 classes"}.items():

@@ -52,7 +52,7 @@ def test_a_fixed_text_needs_no_prompts(make, built):
 
 def test_the_classifiers_probability_is_the_exponential_of_its_log(built):
     options = {"model": built("classifier"), "labels": ["dog"]}
-    assert_close(score("classifier", score="probability", **options), score("classifier", **options).exp())
+    assert_close(score("classifier", **options), score("classifier", score="log_probability", **options).exp())
 
 
 @pytest.fixture(params=["aesthetic", "open_clip", "transformers_clip", "classifier"])

@@ -235,3 +235,13 @@ def test_a_local_model_keeps_its_rotary_frequencies_in_fp32(built, monkeypatch):
     (model := LocalModel(LocalCaptioner(model=built("vlm")))).to(torch.device("cpu"))
     assert model.network.dtype == torch.bfloat16
     assert {x.dtype for name, x in model.network.named_buffers() if "inv_freq" in name} == {torch.float32}
+
+
+def test_a_reasoning_model_gets_its_extra_fields_and_a_yes_or_no_judge_is_told_to_ask_for_a_mark():
+    mark = {"question": "Mark it from 0 to 10.", "scale": 10}
+    with endpoint(lambda _: says("7")) as (vlm, requests):
+        assert scores(load("judge", vlm=vlm | {"extra": {"reasoning_effort": "low"}}, **mark), ["a"]) == [0.7]
+    assert requests[0]["reasoning_effort"] == "low"
+    refusal = b'{"error": {"message": "max_tokens or model output limit was reached. Try a higher max_tokens."}}'
+    with serve(lambda *_: (400, refusal)) as url, pytest.raises(RewardError, match="ask for a mark and set scale"):
+        scores(load("judge", vlm=UNASKED | {"url": url, "retries": 0}), ["a"])

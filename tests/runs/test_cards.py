@@ -12,6 +12,7 @@ import torch
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 from PIL import Image
+from safetensors import safe_open
 
 from diffusion_rl.cli import main
 from diffusion_rl.config.public import shareable
@@ -20,6 +21,7 @@ from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.loading import load_model
 from diffusion_rl.models.sampler import generate
 from diffusion_rl.runs.export.card import write_card
+from diffusion_rl.runs.export.public import published_trainings
 from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.runs.results import open_result
 from tests.support.helpers import ROOT, column, measured, open_model, parse, picture, train
@@ -97,7 +99,11 @@ def test_the_command_of_a_model_with_no_stock_pipeline(make, family):
 def test_the_head_the_pictures_and_the_figures_are_those_of_the_exported_step(three_stages):
     gains = [f"{gain:+.4g}" for gain in column(three_stages / "c", "eval/reward_gain")]
     head, text = card(three_stages / "export").data, card(three_stages / "export").text
-    assert head.instance_prompt == "<x>"
+    assert head.instance_prompt == "a sks, <x>"
+    assert "Before that it was trained by sft, then by textual\\_inversion." in text
+    with safe_open(three_stages / "export/kohya/lora.safetensors", "pt") as file:
+        assert file.metadata()["modelspec.trigger_phrase"] == "a sks, <x>"
+        assert file.metadata()["modelspec.title"] == three_stages.name
     assert {"lora", "textual_inversion"} <= set(head.tags)
     assert head.base_model is None
     assert head.base_model_folder.endswith("sd0")
@@ -129,23 +135,25 @@ def write(make):
 
     def written(rows=(), **sections):
         model = load_model(parse(make("ddpo")))
-        Path("diffusion_rl.json").write_text(json.dumps({"step": 2, "scale": 1}))
-        write_card(Path(), parse(make(sections.pop("kind", "ddpo"), **sections)), model, {}, list(rows), [])
+        config = parse(make(sections.pop("kind", "ddpo"), **sections))
+        trainings = [own._asdict() for own in published_trainings(RunFolder("run"), config, {})]
+        Path("diffusion_rl.json").write_text(json.dumps({"step": 2, "scale": 1, "trainings": trainings}))
+        write_card(Path(), config, model, {}, list(rows), [])
         return card(".")
 
     return written
 
 
-def test_the_evaluations_figures_come_before_the_watchs(write):
+def test_the_figures_are_the_watchs_by_which_the_step_was_chosen_and_then_the_evaluations(write):
     watched = [measured("watch", 1, 0.111, 0.311), measured("watch", 2, 0.122, 0.322, variety=0.77)]
     text = write(watched).text
     assert all(x in text for x in ("+0.122", "0.025", "0.322", "77%"))
     assert "KID" not in text
     assert "0.111" not in text
     text = write([*watched, measured("eval", 2, 0.222, 14.5)]).text
-    assert "+0.222" in text
-    assert "a new seed) | 14.5" in text
-    assert "0.322" not in text
+    assert "Gain in reward | +0.122" in text
+    assert "Gain in the evaluation | +0.222" in text
+    assert "a new seed) | 14.5" in write([measured("eval", 2, 0.222, 14.5)]).text
     assert "Gain" not in write([measured("watch", 1, 0.111, 0.311), measured("eval", 3, 0.3, 3)]).text
 
 
@@ -173,6 +181,7 @@ def test_a_card_that_was_edited_is_kept(caplog):
     assert "edited by hand" not in caplog.text
     Path("run/export/README.md").write_text("mine")
     train(raw, resume=True, train={"max_steps": 5})
-    assert Path("run/export/README.md").read_text() == "mine"
+    assert Path("run/export/README.edited.md").read_text() == "mine"
+    assert "step 5" in card("run/export").text
     assert "edited by hand" in caplog.text
     assert json.loads(Path("run/export/diffusion_rl.json").read_text())["step"] == 5

@@ -46,8 +46,8 @@ def test_runs_are_compared_on_one_chart_however_they_were_measured():
     write_run("watched", WATCHED, exported_step=6)
     write_run("evaluated", EVALUATED, exported_step=4)
     assert drift_curves(content := page("watched", "evaluated")) == [3, 2]
-    assert "watched finished 8 8 6 4 +0.25 ± 0.025 0.2 90%" in text(content)
-    assert "evaluated finished 4 4 4 4 +0.375 ± 0.025 0.25 90%" in text(content)
+    assert "watched finished 8 8 6 4 1.25 (+0.25 ± 0.025) 0.2 90%" in text(content)
+    assert "evaluated finished 4 4 4 4 1.375 (+0.375 ± 0.025) 0.25 90%" in text(content)
 
 
 def test_the_keys_that_differ_are_listed_as_text():
@@ -61,7 +61,7 @@ def test_the_keys_that_differ_are_listed_as_text():
         f'trainer.rewards.0.name not set "{evil}"'
     )
     assert "<script" not in content
-    assert "different rewards" in content
+    assert "These runs share no figure" in content
 
 
 def test_pictures_stand_side_by_side_and_other_seeds_or_prompts_are_said():

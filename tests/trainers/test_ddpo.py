@@ -44,6 +44,7 @@ def test_the_first_update_is_on_policy(make, family, options):
 @pytest.mark.parametrize("options", [{}, FAST], ids=["plain", "fast"])
 def test_batch_sizes_change_nothing(make, options):
     raw = make("ddpo", trainer=options | {"clip_range": 10}, sample={"steps": 4}, train=SGD | {"max_steps": 2})
+    raw["watch"] = False  # a random model's reward may fall
     one = train(raw, output_dir="one", train={"micro_batch_size": 1}, sample={"batch_size": 3})
     assert_same(weights(one), weights(train(raw)), 1e-5)
     assert distance(weights(one), build(raw).start) > 1e-3

@@ -16,7 +16,7 @@ from torchvision.transforms.v2.functional import pil_to_tensor
 from diffusion_rl.config.data import PromptsConfig, ShapesConfig
 from diffusion_rl.config.stage import RunConfig
 from diffusion_rl.data.prompts import BUILT_IN
-from diffusion_rl.evaluation.best import Row, describe_choice, gain_of, looks_by_step
+from diffusion_rl.evaluation.best import Row, describe_choice, gain_in, gain_of, looks_by_step
 from diffusion_rl.io.images import grid
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.delta import Weights, is_lora, is_token
@@ -77,6 +77,7 @@ def write_card(
         no_prompt="not published" if model.reads_text else "none",
         choice=describe_choice(metrics, step, config.max_kid),
         gain=gain_of(look),
+        evaluated=gain_in(look, "eval") if gain_in(look, "watch") else None,
         gains={public(name): gain for name, gain in named_gains(look).items()},
         drift=drift_of(look),
         snippet=snippet(export, config, model, _example_prompt(config, words, pictures, model.edits)),
