@@ -127,7 +127,7 @@ def _follow(location: Location, node: Any, missing: bool) -> list[str]:
         is_last = index == len(location) - 1
         if isinstance(node, dict):
             # A section's type may also be the name of one of its keys, which then follows it.
-            is_union_tag = not is_last and node.get("type") == step and location[index - 1] != step
+            is_union_tag = node.get("type") == step and location[index - 1] != step
             exists = step in node and not is_union_tag
         else:
             exists = isinstance(node, list) and isinstance(step, int)

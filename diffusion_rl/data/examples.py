@@ -43,7 +43,8 @@ _EXAMPLES_A_JOB = 16
 Lines = tuple[str, ...]
 
 Item = TypeVar("Item")
-Captions = Literal["required", "optional", "ignored"]
+Captions = Literal["required", "optional", "completed", "ignored"]
+"""Those that are `completed` are read, and the trainer writes any that are missing."""
 
 
 class Position(NamedTuple):

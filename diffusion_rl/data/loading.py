@@ -101,6 +101,10 @@ def _open(
             f"{config.path}: no image has a caption; looked for NAME.txt beside each, metadata.jsonl and "
             "metadata.csv. data.caption gives them all one, and data.caption_column names a table's column"
         )
+    uncaptioned = [example.name for example in examples if not example.caption]
+    if captions in ("required", "optional") and 0 < len(uncaptioned) < len(examples) and processes.is_main:
+        names = ", ".join(uncaptioned[:5])
+        log.warning("%d images have no caption and train with an empty one: %s", len(uncaptioned), names)
     return data
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from diffusion_rl.functional.schedules import Gaussian
 
 _LEAST_VARIANCE = 1e-12
+_TINY = 1e-3
 
 
 def clipped_policy_loss(log_ratio: Tensor, advantages: Tensor, clip_range: float) -> Tensor:
@@ -26,10 +27,15 @@ def normalized_log_ratio(mean: Tensor, old: Gaussian, x_next: Tensor) -> Tensor:
     return (noise * (mean - old.mean)).flatten(1).mean(1)
 
 
+def _scaled(eps: float, values: Tensor) -> Tensor:
+    """An epsilon that shrinks with values which are all tiny, such as small probabilities, and so never swamps them."""
+    return eps * (values.abs().max() / _TINY).clamp(min=torch.finfo(values.dtype).tiny, max=1)
+
+
 def standardize(values: Tensor, population: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     """(values - mean) / (std + eps) along the last dimension, with the statistics of `population` or their own."""
     std, mean = torch.std_mean(values if population is None else population, dim=-1, correction=0, keepdim=True)
-    return torch.where(std > 0, (values - mean) / (std + eps), 0)
+    return torch.where(std > 0, (values - mean) / (std + _scaled(eps, mean.abs() + std)), 0)
 
 
 def group_advantages(rewards: Tensor, group_size: int) -> Tensor:
@@ -40,7 +46,7 @@ def group_advantages(rewards: Tensor, group_size: int) -> Tensor:
 def centered_group_advantages(rewards: Tensor, group_size: int) -> Tensor:
     """[N]: (reward - its group's mean) / (the std of all N + 1e-4), so a group that barely differs barely counts."""
     groups = rewards.view(-1, group_size)
-    return (groups - groups.mean(1, keepdim=True)).flatten() / (rewards.std(correction=0) + 1e-4)
+    return (groups - groups.mean(1, keepdim=True)).flatten() / (rewards.std(correction=0) + _scaled(1e-4, rewards))
 
 
 def rank_advantages(rewards: Tensor, group_size: int) -> Tensor:

@@ -205,7 +205,7 @@ class SFTTrainer(SupervisedTrainer):
         return network_parameters(self.model, self.config.unet, text=self._trains_text())
 
     def captions(self) -> Captions:
-        return "optional" if self.settings.subject else super().captions()
+        return "completed" if self.settings.subject else super().captions()
 
     def prepare(self) -> None:
         subject, data = self.settings.subject, self.config.data

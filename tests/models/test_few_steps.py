@@ -117,7 +117,9 @@ def assert_draws(run, pipeline, **options):
     (code,) = re.findall(r"```python\n(.*?)\nimage.save", (run / "export/README.md").read_text(), re.DOTALL)
     code = code.replace('export = "."', f"export = {str(run / 'export')!r}")
     code = code.replace(repr(shareable(config.model.pretrained)), repr(config.model.pretrained))
-    code = code.replace(").images[0]", ", generator=generator, output_type='pt').images")
+    code = code.replace("'a photo'", "'a cat'").replace(
+        ").images[0]", ", generator=generator, output_type='pt').images"
+    )
     exec(code, names := {"generator": generators_for([0], "test")[0]})
     assert_same_image(ours, names["image"])
 

@@ -66,8 +66,9 @@ def test_a_missing_library_is_found_before_any_weights_are_fetched(card, monkeyp
     monkeypatch.setattr(placement, "find_spec", lambda name: None)
     with pytest.raises(InputError, match="pip install bitsandbytes"):
         presets.preset(full_size.RandomSource(QWEN), "steer", CUDA)
+    monkeypatch.setattr(Repository, "network", lambda *_, **__: pytest.fail("weights were read"))
     with pytest.raises(InputError, match="pip install bitsandbytes"):
-        train(make("sft", model={"pretrained": "never/fetched", "quantize": "nf4"}))
+        train(make("sft", model={"quantize": "nf4"}))
 
 
 def test_frozen_weights_stay_in_half_precision_where_fp32_is_computed_in():

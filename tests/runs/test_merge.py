@@ -17,7 +17,7 @@ LORA = "pytorch_lora_weights.safetensors"
 
 
 def two_runs(make, family):
-    raw = make("sft", family, train={"max_steps": 1, "lr": 0.05})
+    raw = make("sft", family, train={"max_steps": 1, "lr": 0.3})
     has_clip = family in ("sd", "sdxl", "flux")
     wider = {"unet": {"lora": {"rank": 3, "alpha": 1, "targets": ["to_q", "to_v"]}}, "seed": 1}
     train(raw, output_dir="one", data={"caption": "a sks"}, trainer={"train_text_encoder": has_clip})

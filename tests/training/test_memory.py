@@ -119,7 +119,9 @@ def test_a_reward_is_taken_off_the_card_and_then_the_run_saves_and_names_what_to
 
 
 def test_a_servers_lack_of_memory_is_not_ours():
-    assert is_out_of_memory(pytest.raises(RuntimeError, torch.empty, 2**60, dtype=torch.uint8).value)
+    with pytest.raises(RuntimeError) as refusal:
+        torch.empty(2**60, dtype=torch.uint8)
+    assert is_out_of_memory(refusal.value)
     assert not is_out_of_memory(RunError("reward http failed: 500: CUDA out of memory"))
 
 

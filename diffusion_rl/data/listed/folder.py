@@ -314,9 +314,5 @@ def _log_counts(path: str, examples: list[Example], skipped: int, read_captions:
     if not read_captions:
         log.info("%s: %d images, %d skipped", path, len(examples), skipped)
         return
-    uncaptioned = [example.name for example in examples if not example.caption]
-    captioned = len(examples) - len(uncaptioned)
+    captioned = sum(bool(example.caption) for example in examples)
     log.info("%s: %d images, %d with captions, %d skipped", path, len(examples), captioned, skipped)
-    if captioned and uncaptioned:
-        names = ", ".join(uncaptioned[:5])
-        log.warning("%d images have no caption and train with an empty one: %s", len(uncaptioned), names)

@@ -24,6 +24,7 @@ from diffusion_rl.errors import InputError
 from diffusion_rl.io.hub import loading
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.delta import (
+    LORA_ALPHA,
     LoraFactors,
     Weights,
     alpha_entries,
@@ -87,14 +88,16 @@ def _peft_settings(network: str, layers: dict[str, LoraFactors]) -> dict[str, An
 
 
 def write_kohya(weights: Weights, prefixes: dict[str, str], metadata: dict[str, str], path: Path) -> None:
+    """All layers get one alpha, because diffusers misreads a kohya file that has several."""
     tensors = {}
+    alpha = float(weights[LORA_ALPHA])
     for network, layers in lora_factors(weights).items():
         for layer, factors in layers.items():
             name = _KOHYA_NAMES.get(layer, layer)
             stem = prefixes[network] + _stock_name(f"{network}.{name}").removeprefix(network).replace(".", "_")
             tensors[f"{stem}.lora_down.weight"] = factors.down.contiguous()
-            tensors[f"{stem}.lora_up.weight"] = factors.up.contiguous()
-            tensors[f"{stem}.alpha"] = torch.tensor(factors.alpha)
+            tensors[f"{stem}.lora_up.weight"] = (factors.up * (factors.alpha / alpha)).contiguous()
+            tensors[f"{stem}.alpha"] = torch.tensor(alpha)
     path.parent.mkdir(exist_ok=True)
     save_file(tensors, path, metadata)
 
