@@ -184,6 +184,7 @@ def pretending():
         (full_size, "random_matrix", lambda shape, dtype: torch.empty(shape, dtype=dtype)),
         (full_size.StandIn, "to", move),
         (placement, "quantize", quantize),
+        (placement, "find_spec", lambda name: True),
         (LanguageEncoder, "place", lambda encoder, *_: setattr(encoder, "device", GPU)),
         (LanguageEncoder, "_remember", offloaded),
         (collection, "DaemonPool", lambda *_: AtOnce()),

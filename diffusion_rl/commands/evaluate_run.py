@@ -22,6 +22,7 @@ from diffusion_rl.config.sections import EvaluateConfig
 from diffusion_rl.config.stage import Config, Stage
 from diffusion_rl.config.trainer_kinds import RewardedSettings
 from diffusion_rl.errors import InputError
+from diffusion_rl.evaluation.best import NORMALIZED_SUM
 from diffusion_rl.evaluation.evaluator import Evaluator
 from diffusion_rl.evaluation.scores import ImageSet, reward_scores
 from diffusion_rl.evaluation.sets import ImageSource, is_statistics
@@ -95,7 +96,8 @@ def _change(difference: float, stderr: float) -> str:
 def _summary(scores: dict[str, Any], start_name: str) -> str:
     findings = []
     gains = {name: gain for name, gain in scores.items() if name.startswith("reward_gain/")}
-    for name, gain in ({"reward_gain": scores["reward_gain"]} if "reward_gain" in scores else gains).items():
+    total = next((name for name in (f"reward_gain/{NORMALIZED_SUM}", "reward_gain") if name in scores), None)
+    for name, gain in ({total: scores[total]} if total else gains).items():
         stderr = scores[name.replace("reward_gain", "reward_gain_stderr")]
         findings.append(f"{name.partition('/')[2] or 'the reward'} {_change(gain, stderr)}")
     if "start_against_real/kid_mean" in scores:  # FID has no error, so no change is claimed for it
@@ -124,10 +126,10 @@ def labelled_rows(scores: dict[str, Any]) -> dict[str, str]:
     if scores["against"] != "real images":
         comparisons[""] = "it and the start"
     for prefix, between in comparisons.items():
-        for metric, label in (("kid_mean", "KID"), ("fid", "FID"), ("lpips", "LPIPS")):
+        for metric, label in (("fid", "FID"), ("kid_mean", "KID"), ("lpips", "LPIPS")):
             if prefix + metric in scores:
                 error = f"{prefix}kid_std" if label == "KID" else ""
-                rows[f"{label} between {between}"] = figure(prefix + metric, error)
+                rows[f"{label} between {between}" + ("" if prefix else f" ({metric})")] = figure(prefix + metric, error)
     others = {"drift": "Drift (a new seed is 1)", "variety": "Variety (the start's is 1)", "is_mean": "Inception Score"}
     rows |= {label: figure(name) for name, label in others.items() if name in scores}
     return rows | {name.capitalize(): scores[name] for name in ("extractor", "note") if name in scores}

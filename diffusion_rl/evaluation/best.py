@@ -12,6 +12,8 @@ CLEAR_STANDARD_ERRORS = 3
 DRIFT_OF_A_NEW_SEED = 1.0
 SOURCES = ("watch", "eval")
 """A step is ranked by, and reported with, the figures of the first of these that has any."""
+NORMALIZED_SUM = "normalized_sum"
+"""With `normalize_rewards`, the sum that is trained is logged as a reward of this name."""
 _LEAST_VARIETY = 0.5
 _LOOKS = ("validation/", "watch/", "eval/", "wide/")
 
@@ -34,6 +36,8 @@ class Gain(NamedTuple):
 
 def gain_in(look: Row, source: str, reward: str | None = None) -> Gain | None:
     """What the watch or the evaluation found of one reward, or else of the sum that was trained."""
+    if reward is None and f"{source}/reward_gain/{NORMALIZED_SUM}" in look:
+        reward = NORMALIZED_SUM
     ending = f"/{reward}" if reward else ""
     values: list[Any] = [look.get(f"{source}/reward{part}{ending}") for part in ("", "_gain", "_gain_stderr")]
     return None if None in values else Gain(*values)
@@ -69,7 +73,8 @@ def judge(rows: Iterable[Row], max_kid: float | None = None) -> dict[int, Verdic
     a reward, because a person gives it, a later step scores higher.
     """
     looks = looks_by_step(rows)
-    rankings = ("validation/loss", "watch/reward_gain", "eval/reward_gain", "watch/drift")
+    gains = [f"{source}/reward_gain{ending}" for source in SOURCES for ending in (f"/{NORMALIZED_SUM}", "")]
+    rankings = ("validation/loss", *gains, "watch/drift")
     ranking = next((name for look in reversed(looks.values()) for name in rankings if name in look), None)
     verdicts = {}
     for step, look in looks.items():
@@ -82,7 +87,8 @@ def judge(rows: Iterable[Row], max_kid: float | None = None) -> dict[int, Verdic
         if ranking == "validation/loss":
             score = -score
         # The watch draws few images, so its gains are uncertain.
-        stderr = look.get("watch/reward_gain_stderr") or 0.0
+        watched = gain_in(look, "watch")
+        stderr = watched.stderr if watched else 0.0
         verdicts[step] = Verdict(score, stderr, _fault(look, max_kid) if step else None)
     return verdicts
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from diffusion_rl.config.stage import Stage
 from diffusion_rl.errors import InputError
+from diffusion_rl.evaluation.best import NORMALIZED_SUM
 from diffusion_rl.evaluation.probe import Probe, Table
 from diffusion_rl.evaluation.scores import ImageSet, Measurer, reward_scores
 from diffusion_rl.functional import pictures
@@ -89,10 +90,12 @@ class Evaluator:
         for rewards, scores in zip(all_rewards, all_scores, strict=True):
             table |= {f"reward/{name}": column for name, column in zip(rewards.names, scores.T, strict=True)}
         if self.trained_rewards.are_whole_aim:
+            table["reward"] = all_scores[0] @ self.trained_rewards.weights
+        if self.trained_rewards.are_normalized:
             if self._weights is None:  # the first pictures are those of the start
                 prompts = [prompt for inputs in self.probe.batches() for prompt in inputs.prompts]
-                self._weights = self.trained_rewards.trained_weights(all_scores[0], prompts)
-            table["reward"] = all_scores[0] @ self._weights
+                self._weights = self.trained_rewards.normalized_weights(all_scores[0], prompts)
+            table[f"reward/{NORMALIZED_SUM}"] = all_scores[0] @ self._weights
         return ImageSet(table)
 
     def drift_and_variety(self, is_start: bool = False) -> dict[str, float]:

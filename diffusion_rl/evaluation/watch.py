@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from diffusion_rl.config.sections import SampleConfig, WatchConfig
-from diffusion_rl.evaluation.best import Gain
+from diffusion_rl.evaluation.best import NORMALIZED_SUM, Gain
 from diffusion_rl.evaluation.probe import Probe, Table
 from diffusion_rl.functional import pictures
 from diffusion_rl.models.inputs import Inputs
@@ -31,7 +31,7 @@ class Seen(NamedTuple):
     thumbnails: Tensor
     grain: Tensor
     rewards: dict[str, Tensor]
-    """By the ending of their metrics' names: "" for the sum that is trained, and "/NAME" for each reward."""
+    """By the ending of their metrics' names: "" for the weighted sum, and "/NAME" for each reward."""
 
 
 class Findings(NamedTuple):
@@ -92,10 +92,12 @@ class Watch:
 
     def _draw(self) -> Seen:
         table, (trained, watched) = self.probe.draw(self.model, _measure, [self.trained, self.watched])
-        if self._weights is None:
-            prompts = [prompt for prompt in self.prompts for _ in range(self.probe.seeds_each)]
-            self._weights = self.trained.trained_weights(trained, prompts)
-        rewards = {"": trained @ self._weights} if self.trained.are_whole_aim else {}
+        rewards = {"": trained @ self.trained.weights} if self.trained.are_whole_aim else {}
+        if self.trained.are_normalized:
+            if self._weights is None:  # the first pictures are those of the start
+                prompts = [prompt for prompt in self.prompts for _ in range(self.probe.seeds_each)]
+                self._weights = self.trained.normalized_weights(trained, prompts)
+            rewards[f"/{NORMALIZED_SUM}"] = trained @ self._weights
         if len(self.trained.names) > 1 or not self.trained.are_whole_aim:
             rewards |= {f"/{name}": column for name, column in zip(self.trained.names, trained.T, strict=True)}
         rewards |= {f"/{name}": column for name, column in zip(self.watched.names, watched.T, strict=True)}
@@ -136,7 +138,7 @@ class Watch:
                 return
 
     def _reward_warnings(self, gains: dict[str, Gain], drift: float) -> dict[str, str]:
-        total = gains[""]
+        total = gains.get(f"/{NORMALIZED_SUM}", gains[""])
         warnings = {}
         if total.is_falling:
             warnings["falling"] = (

@@ -71,10 +71,12 @@ class Rewards:
         choose_gpu = partial(torch.cuda.set_device, device) if device.type == "cuda" else None
         self._pool = DaemonPool(1, choose_gpu)
 
-    def trained_weights(self, start: Tensor, prompts: Sequence[str]) -> Tensor:
+    @property
+    def are_normalized(self) -> bool:
+        return bool(self.normalized) and len(self.names) > 1
+
+    def normalized_weights(self, start: Tensor, prompts: Sequence[str]) -> Tensor:
         """[rewards]: their weights in the sum that is trained, given the starting model's scores [N, rewards]."""
-        if not self.normalized or len(self.names) == 1:
-            return self.weights
         spread = start.std(0)
         if self.normalized == "group" and len(set(prompts)) < len(prompts):
             numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(prompts))}

@@ -10,6 +10,7 @@ from diffusion_rl.config.base import EXPORT_MANIFEST
 from diffusion_rl.config.parsing import read_json
 from diffusion_rl.evaluation.best import (
     DRIFT_OF_A_NEW_SEED,
+    NORMALIZED_SUM,
     SOURCES,
     Gain,
     Row,
@@ -37,7 +38,7 @@ class Drift(NamedTuple):
 def named_gains(look: Row) -> dict[str, Gain]:
     """The gain of each reward, trained or only scored, by name. A lone reward has none besides the sum's."""
     names = [match[1] for key in look if (match := re.fullmatch(r"(?:watch|eval)/reward_gain/(.+)", key))]
-    gains = {name: gain for name in names if (gain := gain_of(look, name))}
+    gains = {name: gain for name in names if name != NORMALIZED_SUM and (gain := gain_of(look, name))}
     return {} if list(gains.values()) == [gain_of(look)] else gains
 
 

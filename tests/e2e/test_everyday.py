@@ -21,6 +21,7 @@ from diffusion_rl.runs.checkpoints import Checkpoints
 from diffusion_rl.runs.previews import read_samples
 from tests import plugins
 from tests.support.helpers import (
+    ANY_STEP,
     ROOT,
     assert_same_run,
     build,
@@ -59,7 +60,7 @@ def test_a_config_may_be_yaml_and_its_plan_says_what_trains(capsys):
 
 
 def test_every_starter_is_described(capsys):
-    assert main(["starter"]) == 0
+    assert main(["starter", "--all"]) == 0
     described = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line[:1].isalpha()]
     assert sorted(described) == sorted(path.stem for path in (ROOT / "configs").glob("*.json") if path.stem != "schema")
 
@@ -188,7 +189,7 @@ def test_messages_name_pythons_arguments(make, three_stages):
 
 
 def test_it_all_works_in_a_notebook(make):
-    raw = make("critic", "pixel", sample={"previews": 1})
+    raw = make("critic", "pixel", sample={"previews": 1}, train=ANY_STEP)
     cells = [
         f"import diffusion_rl\nconfig = {raw!r}",
         "def bright(images, prompts): return images.mean((1, 2, 3))\nconfig['trainer']['rewards'] = [bright]",

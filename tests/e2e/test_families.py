@@ -15,6 +15,7 @@ from diffusion_rl.config.stage import merge
 from diffusion_rl.functional.randomness import generators_for
 from diffusion_rl.models.loading import load_model
 from tests.support.helpers import (
+    ANY_STEP,
     assert_same_image,
     build,
     distance,
@@ -43,7 +44,7 @@ PAIRS = [
 
 @pytest.mark.parametrize(("trainer", "family"), PAIRS)
 def test_the_export_gives_the_trainers_image_in_a_stock_pipeline(make, built, trainer, family):
-    raw = make(trainer, family, sample=FOUR_STEPS, train={"max_steps": 2, "lr": 0.05})
+    raw = make(trainer, family, sample=FOUR_STEPS, train=ANY_STEP | {"max_steps": 2, "lr": 0.05})
     if trainer == "nft" and family != "pixel":
         raw["sample"]["guidance_scale"] = 5.0  # as in the stock image
     prompt = "a <x>" if trainer == "textual_inversion" else "a cat"

@@ -58,6 +58,8 @@ def assert_golden(case, logged):
     for prefix in logged:
         expected = read_log(recorded / "metrics.jsonl", prefix)
         for row, released in zip(read_log(Path("run/metrics.jsonl"), prefix), expected, strict=True):
+            if released.get("eval/kid_std") == 0:  # which was logged where there was only one subset
+                del released["eval/kid_std"]
             assert {name: row[name] for name in released} == pytest.approx(released, 1e-3, 2e-5)  # more may be logged
 
 

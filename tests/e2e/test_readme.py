@@ -50,7 +50,8 @@ def test_the_ways_to_steer(built, page):
 def test_your_own_function(built):
     (code,) = blocks(ROOT / "README.md", "python")
     exec(code.replace(MODEL, built("pixel")), {})
-    assert column("runs/red", "watch/reward_gain")[-1] > 0
+    assert column("runs/red", "critic/r2")[-1] > 0.5
+    assert column("runs/red", "watch/drift")[-1] > 0
 
 
 def test_the_commands_for_a_config(built):

@@ -20,6 +20,7 @@ from diffusion_rl.trainers.sft import SFTTrainer
 from diffusion_rl.training.looks import Looks
 from diffusion_rl.training.timetable import Timetable
 from tests.support.helpers import (
+    ANY_STEP,
     ROOT,
     assert_same,
     assert_same_run,
@@ -84,7 +85,7 @@ QUICK = {"ddpo", "critic", "draft", "budget", "sft-folder", "cascade", "branch"}
 def test_an_interrupted_run_equals_an_unbroken_one(make, case):
     kind, family, sections = CASES[case]
     raw = make(kind, family, **sections)
-    raw["train"]["max_steps"] = 6
+    raw["train"] = ANY_STEP | raw["train"] | {"max_steps": 6}
     interrupted(raw, 3)
     assert_same_run(train(raw, resume=True), train(raw, output_dir="unbroken"))
 

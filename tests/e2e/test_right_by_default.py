@@ -16,7 +16,7 @@ from diffusion_rl.config.public import FREE_FORM_KEYS
 from diffusion_rl.config.schema import json_schema
 from diffusion_rl.config.stage import merge
 from diffusion_rl.data.examples import split
-from diffusion_rl.data.prompts import check_prompt_files, load_prompts
+from diffusion_rl.data.prompts import load_prompts
 from diffusion_rl.functional.randomness import generators_for, normal
 from diffusion_rl.io.text import decode
 from diffusion_rl.models.loading import load_model
@@ -262,16 +262,14 @@ def test_guidance_of_1_or_less_is_none_as_in_diffusers(make, built, scale):
     ],
     ids=lambda value: value[:12],
 )
-def test_a_list_that_would_be_misread_is_refused(name, text, message):
+def test_a_list_that_would_be_misread_is_refused(make, name, text, message):
     Path(name).write_text(text)
-    config = PromptsConfig(type="prompts", source=name)
     with pytest.raises(InputError, match=message):
-        check_prompt_files(config)
-        load_prompts(config)
+        build(make("ddpo", data={"prompts": None, "source": name}))
 
 
 def test_one_column_of_a_spreadsheet_loses_its_quotes():
-    Path("a.csv").write_text('"a cat, red"\na dog\n')
+    Path("a.csv").write_text('prompt\n"a cat, red"\na dog\n')
     assert load_prompts(PromptsConfig(type="prompts", source="a.csv")) == ["a cat, red", "a dog"]
 
 

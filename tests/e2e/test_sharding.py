@@ -9,6 +9,7 @@ import pytest
 from diffusion_rl import InputError
 from diffusion_rl.config.stage import merge
 from tests.support.helpers import (
+    ANY_STEP,
     assert_same,
     assert_same_image,
     column,
@@ -43,7 +44,7 @@ TRAINERS = {
 def uneven(make, built):
     def config(kind, family="sd", **sections):
         busy = {"sample": {"previews": 1}, "evaluate": {"samples": 3, "features": built("classifier")}}
-        return merge(merge(make(kind, family, train=UNEVEN, **busy), TRAINERS[kind]), sections)
+        return merge(merge(make(kind, family, train=UNEVEN | ANY_STEP, **busy), TRAINERS[kind]), sections)
 
     return config
 
@@ -66,7 +67,9 @@ def assert_like_one_process(cases, processes=2):
 @pytest.mark.long
 def test_two_processes_sharded_or_not_equal_one(uneven, built):
     adam = {"optimizer": {"type": "AdamW", "eps": 0.1}, "lr": 0.01}
-    raw = uneven("ddpo", unet={"lora": None}, sample={"steps": 4}, trainer={"drift_budget": None}, train=adam)
+    raw = uneven(
+        "ddpo", unet={"lora": None}, sample={"steps": 4}, trainer={"drift_budget": None}, train=adam
+    )
     assert_like_one_process({"whole": raw, "replicated": uneven("sft", train={"sharding": None})})
     assert json.loads(Path("held-1.json").read_text()) == pytest.approx([0.5, 1], abs=0.01)
     assert_same_image(

@@ -203,7 +203,8 @@ def test_steps_are_ranked_by_the_normalised_sum_that_was_trained(staged):
     run = train(staged(None), trainer={"rewards": [large, small], "normalize_rewards": True}, evaluate=evaluate)
     assert exported_step(run) == 4
     assert column(run, "watch/reward_gain/dark")[-1] == pytest.approx(-200, rel=1e-3)
-    assert min(column(run, "watch/reward_gain")[-1], column(run, "eval/reward_gain")[-1]) > 0
+    assert min(column(run, f"{source}/reward_gain/normalized_sum")[-1] for source in ("watch", "eval")) > 0
+    assert "The model is better at dark + brightness" in (run / "report.html").read_text()
 
 
 def test_a_watched_reward_that_falls_as_the_trained_one_rises_is_named(staged, caplog):

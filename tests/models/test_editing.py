@@ -77,9 +77,10 @@ def stock_qwen_with_token_types(monkeypatch):
     monkeypatch.setattr(kind, "forward", forward)
 
 
-def test_qwens_encoder_sees_the_source_with_its_rows_and_columns(make):
+def test_qwens_encoder_sees_the_source_with_its_rows_and_columns(make, monkeypatch):
+    monkeypatch.setattr(qwen_image, "_SOURCE_AREA", 64**2)
     encoder = load_model(parse(make("sft", "qwen_edit"))).conditioner.encoder
-    source = picture(0, (32, 32))
+    source = picture(0, (64, 64))
     (ours,) = encoder.encode([with_source("brighter", SourcePicture.of(source))])
     tokens = encoder.processor(
         text=[qwen_image._EDIT_TEMPLATE.format("", "brighter")], images=[source], return_tensors="pt"
@@ -228,7 +229,7 @@ def test_sources_go_through_buckets_and_the_latent_cache(make, monkeypatch):
     assert width > height
     assert_same_run(cold, train(raw, output_dir="warm"))
 
-    picture(7).save("sources/0.bmp")
+    picture(7, (48, 24)).save("sources/0.bmp")
     with pytest.raises(InputError, match="the pictures changed"):
         train(raw, output_dir="warm", resume=True, train={"max_steps": 4})
     with pytest.raises(AssertionError):
@@ -269,7 +270,7 @@ def test_a_single_file_that_was_taken_for_flux_refuses_sources(make, built, monk
     raw = make(trainer, "flux", model={"pretrained": "model.safetensors"})
     assert not build(raw).trainer.model.edits
     edits = with_sources(raw)
-    with pytest.raises(InputError, match=r"If it is Kontext, set model\.config"):
+    with pytest.raises(InputError, match=r"If it is .*Kontext-dev, set model\.config"):
         build(edits)
     edits["model"]["config"] = built("kontext")
     assert build(edits).trainer.model.edits
@@ -285,7 +286,7 @@ def test_the_same_words_for_two_pictures_are_two_prompts_and_rewards_get_plain_t
     plugins.seen.clear()
     trainer = build(editing("critic", trainer={"rewards": [{"type": "tests.plugins:redder"}]})).trainer
     first_batch(trainer)
-    assert len(trainer.taste.critic.prompts) == 2
+    assert len(trainer.taste.critic.prompts) == 4
     sources, prompts = plugins.seen[-1]
     assert {"brighter": 1}[prompts[0]] == 1
     assert any(torch.equal(sources[0], pil_to_tensor(picture(index)) / 255) for index in range(4))

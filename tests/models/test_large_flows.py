@@ -15,6 +15,7 @@ from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.loading import load_model
 from diffusion_rl.models.sampler import generate
 from tests.support.helpers import (
+    ANY_STEP,
     assert_same_image,
     assert_same_run,
     build,
@@ -64,6 +65,7 @@ def test_our_sampler_gives_the_stock_image(make, built, family, size):
 def test_each_trainer_resumes_exactly_and_exports_our_image(make, built, family, trainer):
     guidance = {"guidance_scale": 2.5} | ({} if family == "flux" else {"negative_prompt": "a dog"})
     raw = make(trainer, family, sample=guidance | {"steps": 2}, train={"max_steps": 2, "batch_size": 2, "lr": 0.05})
+    raw["train"] |= ANY_STEP
     if "samples_per_epoch" in raw["trainer"] and trainer != "critic":
         raw["trainer"] |= {"samples_per_epoch": 4, "group_size": 2}
     if "prompts" in raw["data"]:

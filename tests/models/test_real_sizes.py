@@ -44,6 +44,7 @@ def real_size(monkeypatch):
             return load_model(config), config
 
     monkeypatch.setattr(full_size, "random_network", on_meta)
+    monkeypatch.setattr(placement, "find_spec", lambda name: True)  # no layer is quantised for real
     return load
 
 

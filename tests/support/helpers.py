@@ -31,6 +31,8 @@ from diffusion_rl.training import build as building
 from diffusion_rl.training.environment import launched
 
 ROOT = Path(__file__).parents[2]
+ANY_STEP = {"export_best": False}
+"""A random model's reward may fall, after which a run exports only if it is told to."""
 
 
 def parse(raw):
