@@ -266,7 +266,7 @@ class CriticTrainer(RewardedTrainer):
                 pulls = [min(1.0, self.strength * self._role(own).pull_per_strength) for own in pictures]
             output, change = guide.pushed(x, t)
         estimate, _ = self.model.schedule.split(output[:, : x.shape[1]], x, t)
-        pulled = torch.lerp(estimate, latents.to(estimate), per_row(estimate.new_tensor(pulls), x))
+        pulled = torch.lerp(estimate, latents.to(estimate), per_row(torch.tensor(pulls).to(estimate), x))
         return Targets(inputs, x, t, pulled + change, estimate)
 
     def _role(self, picture: Picture) -> _Role:
