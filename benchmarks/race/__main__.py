@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+from functools import partial
 from pathlib import Path
 
 from benchmarks.race import report
@@ -22,11 +23,11 @@ SEEDS = 3
 LOOKS = Looks(seed=10**6, first=8, growth=2)
 
 
-def _patience(entry):
+def _patience(factor, entry):
     """Seconds of training on one core, after which a run is given up."""
     if entry.contender == "TRL DDPO":
-        return 400
-    return {"sd": 90, "sd3": 45}[entry.model]
+        return factor * 400
+    return factor * {"sd": 90, "sd3": 45}[entry.model]
 
 
 def _chosen():
@@ -55,6 +56,7 @@ def _arguments():
     parser.add_argument("--models", nargs="+", choices=report.MODELS, default=list(report.MODELS))
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--cores", type=int, default=os.cpu_count(), help="runs to make side by side")
+    parser.add_argument("--patience", type=float, default=1, help="multiplies the time limits, for a slow CPU")
     parser.add_argument("--tune", action="store_true", help=f"choose the peers' settings anew, into {CHOSEN.name}")
     parser.add_argument("--flow-factory", default=FLOW_FACTORY, metavar="SOURCE", help="what pip installs it from")
     return parser.parse_args()
@@ -72,7 +74,8 @@ def main():
     asked = [own for own in entries if own.contender in arguments.run and own.model in arguments.models]
     asked = [own for own in asked if own.task in arguments.tasks]
     recorded = _recorded()
-    for entry, curve in zip(asked, curves(asked, _patience, LOOKS, arguments.cores), strict=True):
+    patience = partial(_patience, arguments.patience)
+    for entry, curve in zip(asked, curves(asked, patience, LOOKS, arguments.cores), strict=True):
         recorded[_name(entry)] = [{name: round(value, 4) for name, value in look.items()} for look in curve]
     RECORD.write_text("".join(json.dumps({"run": name, "curve": curve}) + "\n" for name, curve in recorded.items()))
 
