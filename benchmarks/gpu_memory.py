@@ -199,7 +199,9 @@ def estimate(starter, *overrides):
     """GiB that are held between updates, GiB at the peak, and the precision."""
     with TemporaryDirectory() as scratch, pretending(), FakeGpu() as gpu:
         raw = full_size.shortened(starter, Path(scratch), overrides=overrides)
-        (config,) = full_size.validated(raw, sample={"steps": 3}).resolved_stages()
+        (config,) = full_size.validated(
+            raw, sample={"steps": 2 if raw["trainer"]["type"] == "critic" else 3}
+        ).resolved_stages()
         parallel = OnFakeGpu(GPU, Processes())
         prepared = prepare_trainer(config, lambda _: {}, parallel, is_new_run=True)
         trainer = prepared.trainer

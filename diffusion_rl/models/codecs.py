@@ -14,7 +14,7 @@ from diffusion_rl.errors import InputError
 from diffusion_rl.functional.schedules import Gaussian
 from diffusion_rl.io.hub import fingerprint
 from diffusion_rl.models.source import Source
-from diffusion_rl.parallel.precision import at_least_fp32, autocast, store_frozen_layers
+from diffusion_rl.parallel.precision import at_least_fp32
 
 _PIXELS_A_PASS = 2**19
 
@@ -74,9 +74,7 @@ class Vae(Codec):
         self.downscale = downscale
         self.scale = scale.view(-1, 1, 1)
         self.shift = shift.view(-1, 1, 1)
-        self.needs_fp32 = False
         self.recomputes_slices = False
-        self.dtype = torch.float32
 
     @staticmethod
     def load(source: Source, denoiser_channels: int) -> "Vae":
@@ -97,15 +95,14 @@ class Vae(Codec):
         raise InputError(f"{source.name} is an inpainting or depth model, which is not supported")
 
     def raw_posterior(self, pixels: Tensor) -> Gaussian:
-        posterior = self.network.encode(pixels).latent_dist
+        posterior = self.network.encode(pixels.to(self.network.dtype)).latent_dist
         return Gaussian(at_least_fp32(posterior.mean), at_least_fp32(posterior.std))
 
     def raw_pixels(self, latents: Tensor) -> Tensor:
-        return at_least_fp32(self.network.decode(latents).sample)
+        return at_least_fp32(self.network.decode(latents.to(self.network.dtype)).sample)
 
     def encode(self, images: Tensor) -> Gaussian:
-        with autocast(images.device, self.dtype):
-            raw = Gaussian.joined([self.raw_posterior(part) for part in _slices(images * 2 - 1, upscale=1)])
+        raw = Gaussian.joined([self.raw_posterior(part) for part in _slices(images * 2 - 1, upscale=1)])
         scale, shift = self.scale.to(raw.mean), self.shift.to(raw.mean)
         return Gaussian((raw.mean - shift) * scale, raw.std * scale)
 
@@ -114,8 +111,7 @@ class Vae(Codec):
         decode = (
             partial(checkpoint, self.raw_pixels, use_reentrant=False) if self.recomputes_slices else self.raw_pixels
         )
-        with autocast(x0.device, self.dtype):
-            pixels = torch.cat([decode(part) for part in _slices(latents, self.downscale)])
+        pixels = torch.cat([decode(part) for part in _slices(latents, self.downscale)])
         return _to_images(pixels)
 
     def networks(self) -> dict[str, Any]:
@@ -128,9 +124,9 @@ class Vae(Codec):
             self.recomputes_slices = True
 
     def set_precision(self, dtype: torch.dtype) -> None:
-        overflows = self.needs_fp32 or dtype == torch.float16
-        self.dtype = torch.float32 if overflows else dtype
-        store_frozen_layers(self.network, self.dtype)
+        """As in a stock pipeline, with no autocast, whose fp32 norms would double the largest activations."""
+        overflows = dtype == torch.float16
+        torch.nn.Module.to(self.network, torch.float32 if overflows else dtype)
 
     def fingerprint(self) -> str:
         settings = " ".join(map(str, [*self.scale.flatten().tolist(), *self.shift.flatten().tolist()]))

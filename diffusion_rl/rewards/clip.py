@@ -1,6 +1,7 @@
 """Rewards on CLIP and its like: the aesthetic score, agreement with a text, PickScore and HPSv2."""
 
 import hashlib
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -71,7 +72,9 @@ class AestheticHead:
 class Aesthetic(VisionReward):
     def __init__(self, config: AestheticConfig) -> None:
         self.head = AestheticHead(Path(config.head) if config.head else cached_head())
-        self.model = _load_clip(config)
+        clip = _load_clip(config)
+        image_tower = getattr(clip.network, "visual", clip.network)  # so open_clip's text tower stays off the GPU
+        self.model = replace(clip, network=image_tower)
 
     def with_gradient(self, images: Tensor, prompts: list[str]) -> Tensor:
         return self.head(self.model.forward(images).features)

@@ -67,9 +67,7 @@ def assert_like_one_process(cases, processes=2):
 @pytest.mark.long
 def test_two_processes_sharded_or_not_equal_one(uneven, built):
     adam = {"optimizer": {"type": "AdamW", "eps": 0.1}, "lr": 0.01}
-    raw = uneven(
-        "ddpo", unet={"lora": None}, sample={"steps": 4}, trainer={"drift_budget": None}, train=adam
-    )
+    raw = uneven("ddpo", unet={"lora": None}, sample={"steps": 4}, trainer={"drift_budget": None}, train=adam)
     assert_like_one_process({"whole": raw, "replicated": uneven("sft", train={"sharding": None})})
     assert json.loads(Path("held-1.json").read_text()) == pytest.approx([0.5, 1], abs=0.01)
     assert_same_image(

@@ -19,6 +19,8 @@ def follow(page):
     """A block whose first line is a comment with a file's name is saved, and any other is run."""
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for language, text in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL):
+        if language == "text":  # which is only shown
+            continue
         if named := re.match(r"(?:#|//) (\w+\.\w+)\n", text):
             Path(named[1]).write_text(text)
         else:
@@ -45,4 +47,4 @@ def test_your_own_subject():
     assert len(pictures) == 8
     assert all(is_white)
     assert all(is_red)
-    assert has_clearly_gained("runs/ball/sky")
+    assert column("runs/ball", "watch/others_kept")[-1] > 0.7

@@ -67,5 +67,4 @@ def load(source: Source, config: Sections) -> DiffusionModel:
     unet = source.denoiser(UNet2DConditionModel, "unet")
     family = replace(family, guidance=guidance_of(unet))
     vae = Vae.load(source, unet.config.in_channels)
-    vae.needs_fp32 = vae.network.config.force_upcast
     return DiffusionModel(family, SDXLUNet(unet), vae, SDXLConditioner(text, zero_empty_prompt), scheduler)
