@@ -51,12 +51,16 @@ def distance_of_means(first: Tensor, second: Tensor) -> float:
 
 
 def contrast(images: Tensor) -> Tensor:
-    """[B]: the standard deviation over the pixels of each of `images` [B, 3, H, W], which is 0 for a flat colour."""
-    return images.var((2, 3)).mean(1).clamp(min=_LEAST_VARIANCE).sqrt()
+    """[B]: the standard deviation over the pixels of each of `images` [B, 3, H, W], which is 0 for a flat colour.
+
+    It is that of the strongest channel, so that a white thing that turns blue has lost none.
+    """
+    return images.var((2, 3)).amax(1).clamp(min=_LEAST_VARIANCE).sqrt()
 
 
 def grain(images: Tensor) -> Tensor:
     """[B]: 1 - the correlation of neighbouring pixels. It is near 0 for a smooth picture, and 1 for white noise."""
     across = images.diff(dim=3).square().mean((1, 2, 3))
     down = images.diff(dim=2).square().mean((1, 2, 3))
-    return (across + down) / (4 * contrast(images).square())
+    variance = images.var((2, 3)).mean(1).clamp(min=_LEAST_VARIANCE)
+    return (across + down) / (4 * variance)

@@ -85,6 +85,8 @@ def test_the_measures_of_known_pictures():
     assert pictures.grain(noise).tolist() == pytest.approx([1] * 16, abs=0.05)
     assert pictures.grain(ramp) < 0.01
     assert float(pictures.contrast(ramp)) == pytest.approx(12**-0.5, abs=0.01)
+    blue = torch.tensor([0.0, 0.0, 1.0]).view(3, 1, 1)
+    assert float(pictures.contrast(ramp * blue)) == pytest.approx(12**-0.5, abs=0.01)
     assert pictures.variety(0.25 * noise[None] + 3, noise[None]) == pytest.approx(0.25)
 
 
