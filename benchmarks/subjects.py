@@ -24,7 +24,7 @@ from diffusion_rl.config.parsing import read_json
 from diffusion_rl.config.stage import merge
 from diffusion_rl.config.starters import STARTER_CONFIGS
 from diffusion_rl.functional import pictures
-from diffusion_rl.io.images import grid, labelled, save_png, to_pil, to_uint8
+from diffusion_rl.io.images import grid, headed, labelled, save_png, to_pil, to_uint8
 from diffusion_rl.models.vision import load_vision
 from diffusion_rl.parallel.precision import autocast, choose_dtype
 from diffusion_rl.training.environment import keep_freed_memory
@@ -32,6 +32,7 @@ from diffusion_rl.training.environment import keep_freed_memory
 BASE = "google/ddpm-cifar10-32"
 CLASSES = ["airplane", "car", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 HELD_OUT, KNOWN, STEPS = 32, 256, 10
+FIRST_SEEDS = 3
 WRONG_SHARE = 0.1
 # With the 96 pictures that it must draw, that is about as many passes of the denoiser as the critic takes.
 SFT_UPDATES = 100
@@ -176,6 +177,16 @@ def result(way, subject):
     return json.loads(record.read_text()), Image.open(picture)
 
 
+def first_seeds(rows):
+    """A column of the first seeds for each row."""
+    side = next(iter(rows.values())).width // 16
+    sheet = Image.new("RGB", (len(rows) * side + 2, FIRST_SEEDS * side + 2), "white")
+    for column, row in enumerate(rows.values()):
+        for seed in range(FIRST_SEEDS):
+            sheet.paste(row.crop((seed * side, 0, (seed + 1) * side, side)), (column * side, seed * side))
+    return headed(sheet, ["at the start", *list(rows)[1:]])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("subjects", nargs="*", default=CLASSES)
@@ -192,6 +203,7 @@ def main():
             print(" | ".join([way, subject, *cells]), flush=True)
             rows[subject] = picture.crop((0, 0, picture.width, picture.height // 2 + 1))
         save_png(labelled(rows), FOLDER / f"subjects-{way}.png")
+        save_png(first_seeds(rows), FOLDER / f"subjects-{way}-first.png")
 
 
 if __name__ == "__main__":

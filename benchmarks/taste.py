@@ -36,9 +36,12 @@ def clicks(model, run, seed):
         page = context.new_page()
         page.goto(address)
         likes = [int(rate(page, lambda images: has_chosen_tint(images, "blue")).sum()) for _ in range(ROUNDS)]
+        print(f"liked in each round: {likes}")
+        if not any(likes):
+            return
+        page.set_default_timeout(600_000)
         with chdir(run):
             make_lora(page)
-    print(f"liked in each round: {likes}")
     judge(model, run, "blue")
 
 

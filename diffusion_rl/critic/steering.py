@@ -15,8 +15,6 @@ from diffusion_rl.models.sampler import Predictor, Sampler, conditioned, guide, 
 from diffusion_rl.models.weights.trainable import WeightCopy
 from diffusion_rl.parallel.processes import Processes
 
-ROUND_STRENGTH = 3.0
-"""At this strength about half of a round is liked, so its answers say the most."""
 # Noise shares. Above these a picture has no subject yet, and below them it can no longer change.
 _GUIDED_SHARES = (0.4, 0.92)
 

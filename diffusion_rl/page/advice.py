@@ -26,6 +26,8 @@ def advice(rounds: Sequence[Round], has_taste: bool, reads_text: bool) -> str:
         return f"You like most pictures now: {shares}. Make the LoRA, or be stricter to go further."
     if shares.is_rising:
         return f"Your liked share is rising: {shares}. Go on, or make the LoRA."
+    if shares.latest - shares.first > shares.stderr:
+        return f"Your liked share seems to be rising: {shares}. Go on, and the next round will tell."
     if len(rated) < _PATIENT_ROUNDS:
         return f"It is too early to tell whether your liked share is rising: {shares}."
     return (

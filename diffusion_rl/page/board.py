@@ -15,7 +15,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from diffusion_rl import limits
-from diffusion_rl.critic.standing import clicked
+from diffusion_rl.critic.standing import clicked, round_strength
 from diffusion_rl.critic.store import RATINGS, Index, Rating, Round, Store, next_draw
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import atomic, remove_leftovers
@@ -24,7 +24,6 @@ from diffusion_rl.io.text import check_prompt, clean_line
 from diffusion_rl.page.advice import advice
 
 LORAS, LORA_INDEX = "loras", "lora.json"
-_USUAL_STRENGTH = 4.0
 _LONGEST_EXAMPLE_SIDE = 2048
 _MOST_SHOWN_PROMPTS = 64
 
@@ -157,7 +156,8 @@ class Board:
 
     @property
     def strength(self) -> float:
-        return self.unsent.strength or self.given_strength or _USUAL_STRENGTH
+        """The dial's. Until it is turned, it stays a little above that of the rounds, which are only half liked."""
+        return self.unsent.strength or self.given_strength or round_strength(self.store.rounds) + 1
 
     @property
     def draft_folder(self) -> Path:

@@ -10,7 +10,8 @@ from torch import Tensor
 from diffusion_rl.critic.features import Recipe
 from diffusion_rl.critic.guide import Critic
 from diffusion_rl.critic.pool import Taste
-from diffusion_rl.critic.steering import ROUND_STRENGTH, Steering
+from diffusion_rl.critic.standing import round_strength
+from diffusion_rl.critic.steering import Steering
 from diffusion_rl.critic.store import Index, Rating, Round, next_draw
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import generators_for
@@ -128,7 +129,8 @@ class Drawer:
             if self._seen != (board.store.rounds, board.prompts):  # which is to be learned first
                 return True
             prompts = self._round_prompts(self.number)
-            draft = Draft(number=self.number, prompts=list(map(str, prompts)), strength=ROUND_STRENGTH if critic else 0)
+            strength = round_strength(board.store.rounds) if critic else 0.0
+            draft = Draft(number=self.number, prompts=list(map(str, prompts)), strength=strength)
             board.start_round(draft)
         spares = {row: spare for row, spare in enumerate(self._spares) if spare.prompt == prompts[row]}
         rows = [row for row, spare in spares.items() if not spare.strength]
@@ -148,7 +150,7 @@ class Drawer:
             return False
         self.board.say("Drawing ahead while you look")
         critic = self._round_critic
-        strength = ROUND_STRENGTH if critic else 0.0
+        strength = round_strength(self.board.store.rounds) if critic else 0.0
         batch = [prompts[row] for row in rows]
         latents = self.draw(batch, rows, f"spares {self.number}", critic, strength)
         blocks = self.steering.features_of(latents, batch, generators_for(rows, self.steering.seed, "spares"))

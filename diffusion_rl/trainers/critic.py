@@ -23,7 +23,8 @@ from diffusion_rl.critic.features import Recipe
 from diffusion_rl.critic.guide import Guide
 from diffusion_rl.critic.imports import imports_of
 from diffusion_rl.critic.pool import Picture, Pool, Taste
-from diffusion_rl.critic.steering import ROUND_STRENGTH, Steering
+from diffusion_rl.critic.standing import ROUND_STRENGTH
+from diffusion_rl.critic.steering import Steering
 from diffusion_rl.critic.store import RATINGS, SCORED, Index, Rating, Round, Store, next_draw
 from diffusion_rl.critic.strength import choose_strength
 from diffusion_rl.errors import InputError, RewardError

@@ -90,7 +90,7 @@ def _load(config: Stage, model: DiffusionModel, rewards: Sequence[RewardConfig])
         prompts = load_prompts(config.data, model)
         if model.edits and not all(map(source_of, prompts)):
             raise InputError('data: this model edits, so data.source must be a table of "prompt" and "source" columns')
-        log.info('%d prompts, of which the first is "%.100s"', len(prompts), prompts[0])
+        log.info('prompts: %d, starting with "%.100s"', len(prompts), prompts[0])
         return prompts
     if "required" in uses and not config.page:  # on which they are typed
         raise InputError('data: prompts are needed, such as {"type": "prompts", "source": "simple_animals"}')

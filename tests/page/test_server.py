@@ -12,6 +12,7 @@ import requests
 
 from diffusion_rl import InputError, limits
 from diffusion_rl.config.rewards import RatingsConfig
+from diffusion_rl.critic.standing import round_strength
 from diffusion_rl.critic.store import Index, Rating, Round, Store
 from diffusion_rl.page.advice import advice
 from diffusion_rl.page.board import Board, Draft
@@ -172,6 +173,7 @@ def test_examples_are_kept_once_and_bad_ones_are_refused_by_name(serve, monkeypa
         ([16], False, "nothing to learn from yet"),
         ([1, 2], True, "too early"),
         ([1, 4, 8, 9], True, "is rising: 6% at first and 53% lately"),
+        ([2, 3, 4, 6], True, "seems to be rising"),
         ([1, 2, 1, 0, 2], True, "not clearly rising"),
         ([4, 14, 15], True, "You like most"),
     ],
@@ -182,3 +184,12 @@ def test_the_advice_follows_the_liked_share(liked, has_taste, words):
         for place, count in enumerate(liked)
     ]
     assert words in advice([Round(0, Path(), index) for index in indices], has_taste, reads_text=True)
+
+
+def test_rounds_are_pushed_harder_only_while_hardly_a_picture_is_liked():
+    rounds, strengths = [], [0]
+    for count in (1, 5, 1, 0, 6, 14, 16):
+        index = Index(ratings=[Rating(liked=row < count) for row in range(16)], strength=strengths[-1])
+        rounds.append(Round(len(rounds), Path(), index))
+        strengths.append(round_strength(rounds))
+    assert strengths == [0, 3, 3, 6, 8, 8, 4, 3]
