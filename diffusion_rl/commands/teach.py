@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 # ai-toolkit's and diffusers' recipes take 500 to 2,000 updates of one picture, at the starters' rank and rate.
 _UPDATES_A_PICTURE, _FEWEST_UPDATES, _MOST_UPDATES = 100, 500, 2000
-_SMALL_MODELS_SHARE = 0.3  # of those updates, with four pictures in each and a far higher rate
+_SMALL_MODELS_UPDATES = 360  # with four pictures in each, and a far higher rate
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,6 @@ class Teach(Configless):
         updates = max(_FEWEST_UPDATES, min(_UPDATES_A_PICTURE * self.pictures, _MOST_UPDATES))
         own: dict[str, Any] = {"data": {"buckets": True}, "train": {"max_steps": updates, "batch_size": 1}}
         if is_small(source):  # whose text encoder hardly tells a new word from none
-            own["train"] = {"max_steps": round(_SMALL_MODELS_SHARE * updates)}
+            own["train"] = {"max_steps": _SMALL_MODELS_UPDATES}
             own["trainer"] = {"train_text_encoder": (source.listed("text_encoder") or "").startswith("CLIP")}
         return merge(preset, own)
