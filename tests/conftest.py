@@ -18,7 +18,8 @@ from tests.support.helpers import ROOT, train, write_pairs, write_pictures
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may have been started under nohup
+if hasattr(signal, "SIGHUP"):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may have been started under nohup
 
 
 def pytest_collection_modifyitems(items):

@@ -17,7 +17,7 @@ from diffusion_rl.config.stage import merge
 from tests.support.helpers import ROOT, assert_same_run, column, parse, train
 from tests.support.manual import DDPO, SFT, blocks
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md")), ROOT / "benchmarks/README.md"]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 
