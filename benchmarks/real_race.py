@@ -1,7 +1,7 @@
-"""Race four trainers on the real CIFAR model, from yes-or-no answers: python -m benchmarks.real_race airplane cat
+"""Race five trainers on the real CIFAR model, from yes-or-no answers: python -m benchmarks.real_race airplane cat
 
-The critic goes first. Each of the others is judged when it has had as many scores, and again after as much time.
-The rater is SigLIP, and the judge an ImageNet classifier that no trainer sees.
+The runs of the critic and of `sft` are those of `benchmarks.subjects`, which has the rater and the judges too. Each of
+the others is judged when it has had as many scores as the critic, and again after as much time.
 """
 
 import argparse
@@ -30,36 +30,38 @@ def seconds_of(export):
     return RunFolder(export.parent).read_metrics()[-1]["seconds"]
 
 
+def judged(export, subject, steps):
+    figures, images = subjects.judge(export, subject)
+    return figures | {"answers": steps * SCORES_AN_UPDATE, "seconds": seconds_of(export)}, grid(images, 16)
+
+
 def runs(subject):
-    """Each result's name, export, scores and seconds."""
-    subjects.asked.clear()
-    raw = subjects.config("demo_critic", subject, FOLDER / f"real-critic-{subject}")
-    export = diffusion_rl.train(raw, overwrite=True)
-    scores, seconds = sum(subjects.asked), seconds_of(export)
-    yield "critic", export, scores, seconds
+    """Each result's name, figures and held-out pictures."""
+    critic, sheet = subjects.result("critic", subject)
+    yield "critic", critic, sheet
+    yield "sft on the liked", *subjects.result("sft", subject)
     for name, starter in RIVALS.items():
         raw = subjects.config(starter, subject, FOLDER / f"real-{name}-{subject}", SHARED)
-        steps = raw["train"]["max_steps"] = scores // SCORES_AN_UPDATE
+        steps = raw["train"]["max_steps"] = critic["answers"] // SCORES_AN_UPDATE
         export = diffusion_rl.train(raw, overwrite=True)
-        yield f"{name}, as many scores", export, steps * SCORES_AN_UPDATE, seconds_of(export)
-        steps = raw["train"]["max_steps"] = max(steps, math.ceil(steps * seconds / seconds_of(export)))
+        yield f"{name}, as many scores", *judged(export, subject, steps)
+        steps = raw["train"]["max_steps"] = max(steps, math.ceil(steps * critic["seconds"] / seconds_of(export)))
         export = diffusion_rl.train(raw, resume=True)
-        yield f"{name}, as much time", export, steps * SCORES_AN_UPDATE, seconds_of(export)
+        yield f"{name}, as much time", *judged(export, subject, steps)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("subjects", nargs="+", choices=subjects.CLASSES)
+    arguments = parser.parse_args()
     keep_freed_memory()
-    start = subjects.starting_pictures()[0][: subjects.HELD_OUT]
-    print(f"| Subject | Trainer | Scores | Seconds | Of {subjects.HELD_OUT} |\n|---|---|---|---|---|")
-    for subject in parser.parse_args().subjects:
-        print(f"| {subject} | the starting model | | | {subjects.seen_by_the_vit(start, subject)} |", flush=True)
-        rows = {"the starting model": grid(start[:16], 16)}
-        for name, export, scores, seconds in runs(subject):
-            images = subjects.draw(export, subjects.HELD_OUT)
-            print(f"| | {name} | {scores} | {seconds:.0f} | {subjects.seen_by_the_vit(images, subject)} |", flush=True)
-            rows[name] = grid(images[:16], 16)
+    print("| Subject | Trainer | Scores | Seconds | SigLIP | ViT |\n|---|---|---|---|---|---|")
+    for subject in arguments.subjects:
+        rows = {"the starting model": grid(subjects.starting_pictures()[0][:16], 16)}
+        for name, figures, sheet in runs(subject):
+            cells = "{answers} | {seconds:.0f} | {SigLIP:.0%} | {ViT:.0%}".format(**figures)
+            print(f"| {subject} | {name} | {cells} |", flush=True)
+            rows[name] = sheet.crop((0, 0, sheet.width, sheet.height // 2 + 1))
         save_png(labelled(rows), FOLDER / f"real-race-{subject}.png")
 
 

@@ -66,6 +66,7 @@ class Features:
         Call it, and take the gradient, inside `eagerly`.
         """
         with torch.enable_grad():
+            # Leaving this inner block switches the gradient back on, which `_end_graph` has switched off.
             with torch.enable_grad(), self._reading(self.blocks[: count - 1], _end_graph) as outputs:
                 output = self.model.own_forward(x, t, condition)
             return output.detach(), [cell_means(x), *self._pooled(outputs, x, condition)]

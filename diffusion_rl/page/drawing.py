@@ -45,6 +45,8 @@ class Drawer:
         self.taste: Taste | None = None
         self.number = 0
         """That of the next round."""
+        self._seen: tuple[list[Round], list[str]] = ([], [])
+        """The board's rounds and prompts, as they were when it last looked for something to learn."""
         self._learned: tuple[list[Round], list[str]] | None = None
         self._spares: list[_Spare] = []
         self._tried: tuple[Critic | None, float] = (None, 0.0)

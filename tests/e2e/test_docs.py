@@ -64,6 +64,7 @@ def test_the_list_of_keys_is_current():
     assert generated == (ROOT / "docs/configuration-keys.md").read_text(), "run: make generated"
 
 
+@pytest.mark.long
 def test_the_examples_of_extending_run(make, monkeypatch):
     monkeypatch.syspath_prepend(os.getcwd())
     page = ROOT / "docs/python.md"
@@ -80,6 +81,7 @@ def test_the_examples_of_extending_run(make, monkeypatch):
         train(erasing, output_dir="typo", trainer={"promt": "x"})
 
 
+@pytest.mark.long
 def test_the_example_of_python_runs(built):
     code, *_ = blocks(ROOT / "docs/python.md", "python")
     names = {}

@@ -176,6 +176,7 @@ def test_a_loaded_loras_own_rank_is_said(make, caplog):
     assert "training a LoRA of rank 2" in caplog.text
 
 
+@pytest.mark.long
 def test_the_grid_has_some_of_each_prompt_and_one_seeds_scales_in_a_column(make, built, capsys):
     assert "from 1 to 1,000,000" in refusal(capsys, "sample", built("sd"), "--prompt", "x", "--count", 10**9)
     train(make("sft", train={"lr": 0.2}, sample={"steps": 1}))

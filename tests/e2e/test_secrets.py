@@ -21,6 +21,8 @@ from tests.support.helpers import (
     write_shards,
 )
 
+pytestmark = pytest.mark.long
+
 SECRET = "s3cr3t-v4lue-0123"
 
 

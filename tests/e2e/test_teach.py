@@ -22,6 +22,8 @@ from diffusion_rl.runs.folder import RunFolder
 from tests.support.helpers import assert_same_run, build, column, first_batch, picture, train, tree
 from tests.support.tiny import LARGE_FLOWS
 
+pytestmark = pytest.mark.long
+
 DOG = {"word": "ohwx", "kind": "dog"}
 FEW = "--set=trainer.subject.anchor_pictures=6"
 SHORT = ["--set=train.max_steps=2", "--set=sample.steps=2", "--set=sample.previews=2", "--set=watch.seeds=2"]

@@ -162,6 +162,7 @@ def test_batch_sizes_change_nothing(make):
     assert distance(weights(split), weights(split, "start")) > 1e-4
 
 
+@pytest.mark.long
 def test_it_draws_more_while_the_scores_are_alike_and_gives_up_in_the_end(make, caplog, monkeypatch):
     numbers = iter(range(999))
 
@@ -179,6 +180,7 @@ def test_it_draws_more_while_the_scores_are_alike_and_gives_up_in_the_end(make, 
         diffusion_rl.train(make("critic", "pixel", trainer={"rewards": silent}, output_dir="silent"))
 
 
+@pytest.mark.long
 def test_a_reward_may_skip_pictures_among_thousands_of_prompts_and_the_pool_is_bounded(make, monkeypatch):
     monkeypatch.setattr(limits, "SCORED_PICTURES", 8)
 

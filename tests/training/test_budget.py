@@ -24,6 +24,8 @@ from tests.support.helpers import (
     weights,
 )
 
+pytestmark = pytest.mark.long
+
 TRAINERS = ["ddpo", "nft", "reward_backprop"]
 
 

@@ -16,6 +16,8 @@ from diffusion_rl.training.optimizer import Optimizer
 from tests.support.helpers import assert_same, build, distance, pairs, train, weights
 from tests.support.launching import launch_command, training
 
+pytestmark = pytest.mark.long
+
 KINDS = ["sft", "textual_inversion", "dpo", "ddpo", "branch", "nft", "reward_backprop", "critic"]
 SGD = {"optimizer": "SGD", "lr": 0.1, "max_steps": 2, "export_best": False}
 # Which passes fail: given their rows, whether they keep a graph, and whether the network recomputes.
@@ -125,7 +127,6 @@ def test_a_servers_lack_of_memory_is_not_ours():
     assert not is_out_of_memory(RunError("reward http failed: 500: CUDA out of memory"))
 
 
-@pytest.mark.long
 def test_two_processes_agree_when_only_one_lacks_memory(make):
     raw = make("sft", train=SGD, sample={"previews": 8})
     command = launch_command([training("two", raw)], ["--standalone", "--nproc-per-node", "2"])
