@@ -30,6 +30,8 @@ from tests.support.helpers import (
     write_pictures,
 )
 
+pytestmark = pytest.mark.long
+
 NO_PAGE = {"type": "ratings", "ask": False}
 
 
@@ -98,7 +100,6 @@ def test_one_folder_is_compared_with_the_models_own_pictures(unrewarded, key, si
     assert [own.index.source for own in rounds_of(run)] == ["examples", "model", "model", "model"]
 
 
-@pytest.mark.long
 def test_a_table_of_stars_teaches_and_mixes_with_a_reward(make, unrewarded):
     write("rated", torch.cat([noise(6, 0.8), noise(6, 0.2)]))
     rows = [f"{number}.png,{'★★★★★' if number < 6 else '★☆☆☆☆'}" for number in range(12)]
@@ -156,7 +157,6 @@ def test_a_run_on_ratings_resumes_exactly_and_stays_finished(rated):
         train(rated, resume=True)
 
 
-@pytest.mark.long
 def test_another_runs_ratings_count_although_its_pictures_are_the_same(rated):
     click("alice", 1)
     click("bob", -1)

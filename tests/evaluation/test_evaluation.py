@@ -27,6 +27,8 @@ from diffusion_rl.io.images import to_pil
 from tests import plugins
 from tests.support.helpers import column, picture, train, write_pictures, write_shards
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def features():

@@ -27,6 +27,8 @@ from tests.support.helpers import (
 )
 from tests.support.original_layout import save_single_file, vae_weights
 
+pytestmark = pytest.mark.long
+
 
 def edit(path, **keys):
     path.write_text(json.dumps(json.loads(path.read_text()) | keys))

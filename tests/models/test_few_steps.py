@@ -23,6 +23,8 @@ from diffusion_rl.models.sampler import Sampler, generate
 from diffusion_rl.runs.results import open_result
 from tests.support.helpers import assert_same_image, build, column, first_batch, open_model, parse, train
 
+pytestmark = pytest.mark.long
+
 OWN_STEPS = {"steps": None}
 
 
@@ -128,7 +130,6 @@ UNCHANGED = {"max_steps": 1, "lr": 1e-30}
 TRAILING = {"timestep_spacing": "trailing"}
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "scheduler", "changes", "options"),
     [
@@ -152,7 +153,6 @@ def test_a_published_lora_is_drawn_with_its_makers_settings(make, editable, capl
     train(raw, resume=True, train={"max_steps": 2})
 
 
-@pytest.mark.long
 def test_qwen_lightning_has_its_makers_timesteps_and_any_flow_takes_explicit_ones(make, built):
     lora = named_lora(make, "qwen_image", "Qwen-Image-Lightning-4steps-V1.0.safetensors")
     stage = fitted_to_model(parse(make("sft", "qwen_image", model={"loras": [lora]}, sample=OWN_STEPS)))

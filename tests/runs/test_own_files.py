@@ -16,6 +16,8 @@ from diffusion_rl.cli import main
 from diffusion_rl.config.stage import merge
 from tests.support.helpers import ROOT, column, picture, saved, train, tree, write_config, write_pictures, write_shards
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def quick(make):
@@ -183,7 +185,6 @@ def random_layout(quick, finished, chance):
     return raw, foreign
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
 def test_foreign_files_survive_every_mix_of_flags(quick, finished, seed):
     chance, trained = random.Random(seed), set()
