@@ -1,5 +1,6 @@
 """Teaching one subject or style under a word: its captions, and the anchor that keeps other prompts as they were."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +37,10 @@ _QUESTIONS = {
     False: "Describe this picture in one short sentence.",
     True: "Describe what this picture shows in one short sentence, and say nothing of its style.",
 }
+# Captioners open with such words, and nobody's prompts do.
+_LEAD_IN = re.compile(
+    r"^(in )?(this|the) (image|picture|photo),? (there (is|are)|(we|i) can see|shows|depicts|features) ", re.IGNORECASE
+)
 
 
 class WrittenCaptions:
@@ -65,8 +70,9 @@ class WrittenCaptions:
             assert example.pixels is not None
             answer = captioner([Image.fromarray(example.pixels)], [_QUESTIONS[subject.style]])[0] if captioner else ""
             first_sentence = clean_line(answer, example.name).partition(". ")[0].rstrip(".")
+            caption = with_word(_LEAD_IN.sub("", first_sentence), subject)
             with atomic(self.files[example.name], durable=False) as partial:
-                partial.write_text(with_word(first_sentence, subject) + "\n", encoding="utf-8")
+                partial.write_text(caption + "\n", encoding="utf-8")
         if missing:
             log.info("Captions, which you may edit: %s", self.files[missing[0].name].parent)
 

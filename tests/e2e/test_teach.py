@@ -90,12 +90,19 @@ def test_an_edited_caption_is_kept_and_trained_on_and_a_run_resumes_exactly(make
     assert captions == {"a ohwx dog in the snow", "A brown ohwx dog on a sofa", "a ohwx dog"}
 
 
-def test_a_captioner_writes_the_missing_captions(make, built, photos, monkeypatch):
-    monkeypatch.setattr("diffusion_rl.rewards.captioners.LocalModel.__call__", lambda *_: ["A dog runs. It is fast."])
+@pytest.mark.parametrize(
+    ("answer", "caption"),
+    [
+        ("A dog runs. It is fast.", "A ohwx dog runs"),
+        ("In this image we can see a dog on grass.", "a ohwx dog on grass"),
+    ],
+)
+def test_a_captioner_writes_the_missing_captions(make, built, photos, monkeypatch, answer, caption):
+    monkeypatch.setattr("diffusion_rl.rewards.captioners.LocalModel.__call__", lambda *_: [answer])
     subject = DOG | {"captioner": {"model": built("vlm")}, "anchor_weight": 0}
     prior = {"prompt": "a dog", "path": "class", "images": 2}
     train(make("sft", data={"path": photos}, trainer={"subject": subject, "prior": prior}, train={"max_steps": 1}))
-    assert Path("run/captions/a.png.txt").read_text() == "A ohwx dog runs\n"
+    assert Path("run/captions/a.png.txt").read_text() == caption + "\n"
     assert column("run", "prior_loss")
 
 
