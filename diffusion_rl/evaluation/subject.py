@@ -60,7 +60,9 @@ class SubjectWatch:
     def _row(self, prompt: str, now: Tensor, start: Tensor) -> dict[str, Any]:
         before, after = (pictures.distance_of_means(own, self.real) for own in (start, now))
         figures = {"drift": pictures.drift(now[None], start[None]), "variety": pictures.variety(now[None], start[None])}
-        return {"prompt": prompt, "kept": after / before if before else math.nan, **figures, "collapse": None}
+        # A share of a distance that is lost in the noise of a few seeds would say nothing.
+        is_measurable = before > pictures.chance_distance(start, self.real)
+        return {"prompt": prompt, "kept": after / before if is_measurable else math.nan, **figures, "collapse": None}
 
     def _copied_share(self, drawn: Tensor) -> float:
         real = self.real.flatten(1)

@@ -3,6 +3,8 @@
 Pictures are [prompts, seeds, 3, H, W] unless a function says otherwise. None of this needs a network.
 """
 
+import math
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -41,13 +43,18 @@ def variety(pictures: Tensor, start: Tensor) -> float:
     return float((seed_variance(pictures).mean() / seed_variance(start).mean()).sqrt())
 
 
+def chance_distance(first: Tensor, second: Tensor) -> float:
+    """sqrt(var1 / N1 + var2 / N2): how far apart the mean pictures of two sets [N, 3, H, W] are by chance alone."""
+    return math.sqrt(sum(float(own.var(0).mean()) / len(own) for own in (first, second) if len(own) > 1))
+
+
 def distance_of_means(first: Tensor, second: Tensor) -> float:
     """The RMS difference of the mean pictures of two sets [N, 3, H, W], less what the chance of few pictures adds.
 
     Its square is mean((m1 - m2)^2) - var1 / N1 - var2 / N2, which is unbiased for independent sets.
     """
-    chance = sum(own.var(0).mean() / len(own) for own in (first, second) if len(own) > 1)
-    return float(((first.mean(0) - second.mean(0)).square().mean() - chance).clamp(min=0).sqrt())
+    squared = (first.mean(0) - second.mean(0)).square().mean() - chance_distance(first, second) ** 2
+    return float(squared.clamp(min=0).sqrt())
 
 
 def contrast(images: Tensor) -> Tensor:

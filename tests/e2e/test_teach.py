@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from diffusion_rl.cli import main
 from diffusion_rl.config.trainer_kinds import SubjectConfig
 from diffusion_rl.data.subject import with_word, without_word
 from diffusion_rl.evaluation import probe
+from diffusion_rl.evaluation.subject import SubjectWatch
 from diffusion_rl.functional.losses import clean_picture_weights
 from diffusion_rl.functional.schedules import DiscreteSchedule, FlowSchedule
 from diffusion_rl.io.images import save_png, to_pil
@@ -164,6 +166,16 @@ def test_the_watch_says_how_far_the_subject_came_and_whether_it_leaked_or_was_co
     assert "The model is better at the subject" in caplog.text
     assert ('At step 3 the subject has leaked into "a dog"' in caplog.text) == leaks
     assert ("are mere copies" in (run / "report.html").read_text()) == copies
+
+
+def test_a_kind_that_always_looked_like_the_subject_has_not_leaked():
+    source = torch.Generator().manual_seed(0)
+    alike = SimpleNamespace(thumbnails=lambda model: torch.rand(2, 6, 3, 4, 4, generator=source))
+    for _ in range(20):
+        real = torch.rand(12, 3, 4, 4, generator=source)
+        watch = SubjectWatch(None, alike, ["a ohwx dog", "a dog"], real, others_should_stay=True)
+        watch.set_reference()
+        assert not watch.look().warnings
 
 
 def test_steer_goes_on_from_a_taught_run_into_one_file(built, photos, caplog):
