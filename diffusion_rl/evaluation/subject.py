@@ -29,7 +29,8 @@ class SubjectWatch:
     """The one that is taught comes first."""
     real: Tensor
     """Thumbnails of training pictures."""
-    others_should_stay: bool
+    has_subject: bool
+    """Without one, the mean of the training pictures is nothing that a prompt should come to or stay away from."""
 
     def set_reference(self) -> None:
         """Call it while the model has its starting weights."""
@@ -48,7 +49,7 @@ class SubjectWatch:
                 f'{copied:.0%} of the pictures of "{own["prompt"]}" are mere copies of training pictures. Export an '
                 "earlier step, or add more varied pictures"
             )
-        for row in others if self.others_should_stay else []:
+        for row in others:
             if row["kept"] < _LEAST_KEPT and row["drift"] > _LEAST_DRIFT_OF_A_LEAK:
                 row["collapse"] = "leaked"
                 warnings[row["prompt"]] = (
@@ -61,7 +62,7 @@ class SubjectWatch:
         before, after = (pictures.distance_of_means(own, self.real) for own in (start, now))
         figures = {"drift": pictures.drift(now[None], start[None]), "variety": pictures.variety(now[None], start[None])}
         # A share of a distance that is lost in the noise of a few seeds would say nothing.
-        is_measurable = before > pictures.chance_distance(start, self.real)
+        is_measurable = self.has_subject and before > pictures.chance_distance(start, self.real)
         return {"prompt": prompt, "kept": after / before if is_measurable else math.nan, **figures, "collapse": None}
 
     def _copied_share(self, drawn: Tensor) -> float:

@@ -72,6 +72,12 @@ class TextualInversionTrainer(SupervisedTrainer):
         templates = self.settings.templates or self._default_templates()
         self.templates = TEMPLATES[templates] if isinstance(templates, str) else templates
 
+    def subject_prompts(self) -> tuple[str, str | None] | None:
+        if len(self.settings.tokens) > 1:
+            return None
+        template = self.templates[0] if self.templates else "{}"
+        return template.replace("{}", self.settings.placeholders[0]), None
+
     def _default_templates(self) -> str | None:
         """None where the data's own captions serve, which must then use every placeholder."""
         captions = self.data.captions

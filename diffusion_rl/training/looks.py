@@ -207,13 +207,14 @@ def _subject_watch(trainer: SupervisedTrainer, settings: WatchConfig) -> Subject
     real = Inputs.joined(list(trainer.held_out(_REAL_PICTURES, "train")))
     assert real.images is not None
     known = trainer.subject_prompts()
+    has_subject = known is not None or len(set(real.prompts)) == 1
     own, kind = known or (real.prompts[0], None)
     prompts = [own, *(prompt for prompt in (kind, *UNRELATED_PROMPTS) if prompt and prompt != own)]
     sampler = watch_sampler(settings, config.evaluation_sample)
     check_settings(model, sampler, "watch")
     seeds = usual_seeds(settings, len(prompts))
     probe = Probe.of(Inputs(prompts), seeds, sampler, (config.seed, "watch"), trainer.processes)
-    return SubjectWatch(model, probe, prompts, thumbnails(real.images), others_should_stay=known is not None)
+    return SubjectWatch(model, probe, prompts, thumbnails(real.images), has_subject)
 
 
 def _passes_per_update(trainer: RewardedTrainer) -> float:

@@ -168,12 +168,22 @@ def test_the_watch_says_how_far_the_subject_came_and_whether_it_leaked_or_was_co
     assert ("are mere copies" in (run / "report.html").read_text()) == copies
 
 
+def test_pictures_with_all_sorts_of_captions_are_not_judged_as_one_subject(make):
+    for seed, caption in enumerate(["a dog", "a cat", "a lake", "a bag"]):
+        save_png(Image.new("RGB", (16, 16), (255, seed, 0)), Path(f"mixed/{seed}.png"))
+        Path(f"mixed/{seed}.txt").write_text(caption)
+    run = train(make("sft", data={"path": "mixed"}, watch={"seeds": 8}))
+    assert column(run, "watch/copied")
+    assert not column(run, "watch/subject_closed")
+    assert "subject" not in (run / "export/README.md").read_text()
+
+
 def test_a_kind_that_always_looked_like_the_subject_has_not_leaked():
     source = torch.Generator().manual_seed(0)
     alike = SimpleNamespace(thumbnails=lambda model: torch.rand(2, 6, 3, 4, 4, generator=source))
     for _ in range(20):
         real = torch.rand(12, 3, 4, 4, generator=source)
-        watch = SubjectWatch(None, alike, ["a ohwx dog", "a dog"], real, others_should_stay=True)
+        watch = SubjectWatch(None, alike, ["a ohwx dog", "a dog"], real, has_subject=True)
         watch.set_reference()
         assert not watch.look().warnings
 
