@@ -29,7 +29,7 @@ test-long: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'long and not slow'
 
 test-all: test test-long $(QUANTIZERS)
-	$(BIN)/python -m pytest -q -m slow
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .
