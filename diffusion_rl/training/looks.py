@@ -223,6 +223,8 @@ def _passes_per_update(trainer: RewardedTrainer) -> float:
 
 def watch_interval(watch: Watch, trainer: RewardedTrainer, total_updates: int) -> int:
     """Updates between looks. It comes from a count of passes and not from the clock, so that a run repeats."""
+    if trainer.asks_before_training and watch.trained.names:  # so every look adds to a fixed number of scores
+        return math.ceil(total_updates / 2)
     sampler = watch.probe.sampler
     passes = len(watch) * sampler.passes_for(sampler.steps) / _passes_per_update(trainer)
     # Scoring may be the dearest part, so the rewards' queries are held to the same share.

@@ -253,6 +253,11 @@ def test_the_watch_asks_the_reward_a_tenth_as_often_as_training_does(make):
     assert watch_interval(Looks(trainer, timetable, None).watch, trainer, 1000) == 10
 
 
+def test_the_watch_of_a_critic_looks_only_once_between_the_start_and_the_end(make):
+    run = train(make("critic", "pixel", train={"max_steps": 24, "batch_size": 8}, watch={"seeds": 2, "steps": 2}))
+    assert [row["step"] for row in RunFolder(run).read_metrics() if "watch/reward" in row] == [0, 12, 24]
+
+
 def test_watched_rewards_need_their_own_names_and_no_secret_to_evaluate(make):
     secret = {"type": "tests.plugins:talkative", "options": {"api_key": "s3cr3t-value"}}
     with pytest.raises(InputError, match="own name"):
