@@ -20,6 +20,7 @@ pytestmark = pytest.mark.long
 
 KINDS = ["sft", "textual_inversion", "dpo", "ddpo", "branch", "nft", "reward_backprop", "critic"]
 SGD = {"optimizer": "SGD", "lr": 0.1, "max_steps": 2, "export_best": False}
+GUIDED = {"previews": 8, "steps": 2, "guidance_scale": 5}  # so that a drawing pass has 16 rows
 # Which passes fail: given their rows, whether they keep a graph, and whether the network recomputes.
 SHORTAGES = {
     "update": lambda rows, has_graph, recomputes: has_graph and rows > 2,
@@ -40,7 +41,7 @@ def starve(monkeypatch, fails):
 @pytest.mark.parametrize(("kind", "place"), pairs(KINDS, SHORTAGES))
 def test_every_trainer_ends_with_the_weights_of_an_unhindered_run(make, monkeypatch, caplog, kind, place):
     trainer = {"ddpo": {"clip_range": 10}, "branch": {"group_size": 2}}.get(kind, {})
-    raw = make(kind, trainer=trainer, train=SGD, sample={"previews": 8, "steps": 2}, watch=False)
+    raw = make(kind, trainer=trainer, train=SGD, sample=GUIDED, watch=False)
     unhindered = weights(train(raw, output_dir="unhindered"))
     moved = distance(unhindered, build(raw).start)
     starve(monkeypatch, SHORTAGES[place])
