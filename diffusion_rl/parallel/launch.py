@@ -5,6 +5,7 @@ optimiser: its wrapper needs every process to make the same number of backward p
 """
 
 import atexit
+import gc
 import os
 import re
 import shutil
@@ -108,4 +109,5 @@ def memory_of(device: torch.device) -> int | None:
 def _disconnect() -> None:
     # gloo aborts at exit unless it is closed; closing NCCL after a failure would wait for the others for ever.
     if dist.is_available() and dist.is_initialized() and dist.get_backend() == "gloo":
+        gc.collect()  # sharded networks hold the groups too
         dist.destroy_process_group()

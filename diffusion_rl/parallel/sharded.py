@@ -6,6 +6,7 @@ other their pending operation. One is chosen, and the others take part with a ma
 loss.
 """
 
+import atexit
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -142,6 +143,9 @@ class Sharded(Parallel):
         else:
             shape = {"shard": count}
         mesh = init_device_mesh(parallel.device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+        if parallel.device.type == "cpu":
+            # torch caches a mesh for ever, and newer ones hold their groups, which could then not be closed at exit.
+            atexit.register(getattr(mesh, "_pg_registry", {}).clear)
         lockstep = Lockstep(parallel.processes.group)
         processes = replace(parallel.processes, before_exchange=lockstep.before_exchange)
         return cls(parallel.device, processes, mesh, lockstep)

@@ -148,6 +148,7 @@ def test_two_nodes_train_together(uneven, free_port, sharding):
     started = [subprocess.Popen(**launch_command(commands, [*nodes, "--node-rank", rank])) for rank in "01"]
     try:
         assert [node.wait(280) for node in started] == [0, 0]
+        assert "gloo" not in Path("threads-0.txt").read_text()  # one that outlives Python can abort the process
     finally:
         for node in started:
             node.terminate()

@@ -10,8 +10,14 @@ from diffusion_rl.config.stage import merge
 from tests.support.helpers import write_config
 
 DRIVER = """
-import json, os, sys
+import atexit, json, os, sys
 from pathlib import Path
+
+@atexit.register
+def note_threads():  # registered first, so that it runs last
+    names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    Path(f"threads-{os.environ['RANK']}.txt").write_text("".join(names))
+
 import torch
 from diffusion_rl.cli import main
 from diffusion_rl.models.model import DiffusionModel
