@@ -147,7 +147,7 @@ def _with_lora_shape(config: Config, start: Weights, delta: Weights) -> Config:
     factors = next(iter(lora_factors(delta).values()))
     first = next(iter(factors.values()))
     doubled = lora.model_copy(update={"rank": first.rank, "alpha": first.alpha if lora.alpha else None})
-    return config.model_copy(update={"unet": config.unet.model_copy(update={"lora": doubled})})
+    return config.with_value("unet.lora", doubled)
 
 
 def _draw_samples(

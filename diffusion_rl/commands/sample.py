@@ -170,14 +170,13 @@ def _sampling_config(result: Result, request: SampleRequest, parallel: Parallel)
     source = open_source(config.model)
     is_settled = any(assignment.startswith("model.few_steps") for assignment in overrides)
     if not (is_settled or result.config.model.few_steps) and any(own.startswith(_OTHER_BASE) for own in overrides):
-        config = config.model_copy(update={"model": config.model.model_copy(update={"few_steps": None})})
+        config = config.with_value("model.few_steps", None)
     config = with_distillation(config, source)
     if config.model.few_steps and not result.config.model.few_steps and not config.sample.timesteps:
         own = config.sample.model_copy(update={"steps": config.model.few_steps, "guidance_scale": None})
         config = overridden(config.model_copy(update={"sample": own}), overrides, _SETTABLE, "sampling")
     if result.config.model.few_steps is None and not any(own.startswith("model.quantize") for own in overrides):
-        quantize = quantization_for(source, parallel.device)
-        config = config.model_copy(update={"model": config.model.model_copy(update={"quantize": quantize})})
+        config = config.with_value("model.quantize", quantization_for(source, parallel.device))
     return config
 
 

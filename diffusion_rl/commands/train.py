@@ -42,13 +42,7 @@ from diffusion_rl.runs.results import open_result
 from diffusion_rl.runs.resume import RemainingWork, remaining_work
 from diffusion_rl.training.build import base_model, check_commands
 from diffusion_rl.training.environment import explained_failures, launched
-from diffusion_rl.training.memory import (
-    agree_on_shortage,
-    next_thing_to_try,
-    remember,
-    with_remembered_savings,
-    with_saving,
-)
+from diffusion_rl.training.memory import agree_on_shortage, next_thing_to_try, remember, with_remembered_savings
 from diffusion_rl.training.stage import StageRun
 
 log = redaction.logger(__name__)
@@ -159,7 +153,7 @@ def _attempt(run: StageRun, run_stage: Callable[[StageRun], None]) -> _Retry | N
     if run.processes.is_main:
         remember(run.folder, saving, memory_of(run.parallel.device))
     run.processes.wait()
-    return _Retry(with_saving(run.config, saving), run.recorder.latest_saved() or run.checkpoint)
+    return _Retry(saving.applied_to(run.config), run.recorder.latest_saved() or run.checkpoint)
 
 
 def _check_finished_stages(work: RemainingWork, parallel: Parallel) -> None:

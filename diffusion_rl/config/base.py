@@ -99,9 +99,26 @@ class Section(BaseModel):
             raise InputError(f"{changed[0]} has no effect, because {because}")
 
     def with_defaults(self, **defaults: Any) -> Self:
-        """A copy in which the keys that the user left out take these values."""
-        left_out = {name: value for name, value in defaults.items() if name not in self.model_fields_set}
-        return self.model_copy(update=left_out)
+        """A copy in which the keys that the user left out take these values, and still count as left out."""
+        copy = self.model_copy()
+        vars(copy).update({name: value for name, value in defaults.items() if self.leaves_out(name)})
+        return copy
+
+    def leaves_out(self, name: str) -> bool:
+        return name not in self.model_fields_set
+
+    def with_value(self, key: str, value: Any) -> Self:
+        """A copy in which the dotted `key` has this value, which is not validated. A list's entries go by index."""
+        return _with_value(self, key.split("."), value)
+
+
+def _with_value(node: Any, names: list[str], value: Any) -> Any:
+    if not names:
+        return value
+    name, *rest = names
+    if isinstance(node, list):
+        return [_with_value(item, rest, value) if str(place) == name else item for place, item in enumerate(node)]
+    return node.model_copy(update={name: _with_value(getattr(node, name), rest, value)})
 
 
 def key(default: Any, description: str, resumable: bool | None = None, **constraints: Any) -> Any:
@@ -128,10 +145,6 @@ def by_type(default: str | None = None) -> Discriminator:
         return PLUGIN if ":" in str(name) else str(name)
 
     return Discriminator(member)
-
-
-class UsualSteps(int):
-    """A trainer's default for `sample.steps`, which gives way to a few-step model's own."""
 
 
 class Role(NamedTuple):

@@ -41,7 +41,8 @@ def overridden(config: Config, overrides: Iterable[str], settable: Sequence[str]
         section = getattr(config, name)
         raw = {name: section.model_dump(mode="json", exclude_unset=True)}
         apply_override(raw, assignment)
-        config = config.model_copy(update={name: validate(type(section), raw[name], "--set", name, is_new=True)})
+        changed = validate(type(section), raw[name], "--set", name, is_new=True)
+        config = config.with_value(name, changed.with_defaults(**dict(section)))  # some defaults are the trainer's
     return config
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import StringConstraints, ValidationError, model_validator
 
-from diffusion_rl.config.base import REQUIRED, UsualSteps, key
+from diffusion_rl.config.base import REQUIRED, key
 from diffusion_rl.config.data import WebDatasetConfig
 from diffusion_rl.config.model import CascadeArchitecture
 from diffusion_rl.config.rewards import RatingsConfig
@@ -33,10 +33,6 @@ _RUN_KEYS = ("output_dir", "load")
 _RESERVED_NAMES = {"", "export", "checkpoints", "samples", "snapshots", "wandb"}
 
 
-class UsualRate(float):
-    """A learning rate that the config left out. A resumed run keeps its own instead."""
-
-
 class RunConfig(Sections):
     """The keys that a config and each of its stages have."""
 
@@ -47,9 +43,10 @@ class RunConfig(Sections):
         if self.trainer is None:  # which `check_sections` reports
             return self
         defaults = self.trainer.defaults()
-        train = self.train.with_defaults(**defaults.get("train", {}))
+        train = self.train
         if self.unet.lora or not self.unet.architecture:
-            train = train.with_defaults(lr=UsualRate(self.trainer.usual_lr(self.unet.lora)))
+            train = train.with_defaults(lr=self.trainer.usual_lr(self.unet.lora))
+        train = train.with_defaults(**defaults.get("train", {}))
         sample = self.sample.with_defaults(**defaults.get("sample", {}))
         vars(self).update(train=train, sample=sample)  # the model is frozen, but nobody has seen it yet
         return self
@@ -75,7 +72,7 @@ class RunConfig(Sections):
         They are deterministic by default, because that is how stock pipelines will draw from the export.
         """
         settings = self.sample
-        if self.trainer_settings.rolls_out or "eta" not in settings.model_fields_set:
+        if self.trainer_settings.rolls_out or settings.leaves_out("eta"):
             settings = settings.with_changes(EvaluationSampler(eta=0.0))
         return settings.with_changes(self.evaluate.sample if self.evaluate else None)
 
@@ -246,9 +243,9 @@ def as_json(config: RunConfig) -> dict[str, Any]:
 
 def _dump(config: RunConfig, names: set[str]) -> dict[str, Any]:
     raw = config.model_dump(mode="json", include=names)
-    if not config.trainer_settings.rolls_out and "eta" not in config.sample.model_fields_set:
+    if not config.trainer_settings.rolls_out and config.sample.leaves_out("eta"):
         del raw["sample"]["eta"]  # written out, it would apply to previews and evaluation too
-    if "steps" not in config.sample.model_fields_set or isinstance(config.sample.steps, UsualSteps):
+    if config.sample.leaves_out("steps"):
         del raw["sample"]["steps"]  # written out, it would replace a few-step model's own
     if config.unet.lora:
         for name in {"rank", "targets"} - config.unet.lora.model_fields_set:

@@ -20,7 +20,6 @@ from diffusion_rl.config.base import (
     Prompts,
     Section,
     Share,
-    UsualSteps,
     Width,
     by_type,
     key,
@@ -303,7 +302,7 @@ class CriticConfig(RewardedSettings):
             "optimizer": OptimizerConfig(betas=[0.8, 0.99]),
             "ema": EmaConfig(decay=0.65, warmup=False),
         }
-        return {"train": train, "sample": {"eta": 0.0, "steps": UsualSteps(20)}}
+        return {"train": train, "sample": {"eta": 0.0, "steps": 20}}
 
     def usual_lr(self, lora: LoraConfig | None) -> float:
         if lora is None:

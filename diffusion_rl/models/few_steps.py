@@ -3,10 +3,10 @@
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from diffusion_rl import redaction
-from diffusion_rl.config.base import EXPORT_MANIFEST, UsualSteps, is_safetensors
+from diffusion_rl.config.base import EXPORT_MANIFEST, is_safetensors
 from diffusion_rl.config.parsing import read_json
 from diffusion_rl.config.sections import Sections
 from diffusion_rl.config.stage import Staged
@@ -54,17 +54,15 @@ def with_distillation(config: AnySections, source: Source) -> AnySections:
     if config.model.few_steps is not None:
         return config
     found, reason = _recognised(config, source)
-    changes: dict[str, Any] = {"model": config.model.model_copy(update={"few_steps": found.steps if found else False})}
-    if found:
-        log.info("this is taken for a model that was distilled to %d steps, because %s", found.steps, reason)
-        sample = config.sample
-        own: dict[str, Any] = {"sampler": sample.sampler or found.sampler}
-        if found.timesteps and not sample.timesteps and (_has_usual_steps(config) or sample.steps == found.steps):
-            own |= {"timesteps": list(map(float, found.timesteps)), "steps": found.steps}
-        changes["sample"] = sample.model_copy(update=own)
-        if found.shift and not config.scheduler.shift:
-            changes["scheduler"] = config.scheduler.model_copy(update={"shift": found.shift})
-    return config.model_copy(update=changes)
+    if found is None:
+        return config.with_value("model.few_steps", False)
+    log.info("this is taken for a model that was distilled to %d steps, because %s", found.steps, reason)
+    sample = config.sample
+    sample = sample.with_value("sampler", sample.sampler or found.sampler)
+    if found.timesteps and not sample.timesteps and (sample.leaves_out("steps") or sample.steps == found.steps):
+        sample = sample.model_copy(update={"timesteps": list(map(float, found.timesteps)), "steps": found.steps})
+    config = config.with_value("scheduler.shift", config.scheduler.shift or found.shift)
+    return config.with_value("sample", sample).with_value("model.few_steps", found.steps)
 
 
 def _recognised(config: Sections, source: Source) -> tuple[Distillation | None, str]:
@@ -161,17 +159,13 @@ def describe_sampler(model: DiffusionModel, config: Sections) -> None:
         log.warning("a distilled model's pictures burn with so much guidance; leave out sample.guidance_scale")
 
 
-def _has_usual_steps(config: Sections) -> bool:
-    return "steps" not in config.sample.model_fields_set or isinstance(config.sample.steps, UsualSteps)
-
-
 def with_own_steps(stage: Staged) -> Staged:
     """A distilled model's steps are its default."""
     steps = stage.model.few_steps
     if not steps:
         return stage
-    if _has_usual_steps(stage):
-        stage = stage.model_copy(update={"sample": stage.sample.model_copy(update={"steps": steps})})
+    if stage.sample.leaves_out("steps"):
+        stage = stage.with_value("sample.steps", steps)
     trainer = stage.trainer_settings
     distilled = f"this model was distilled to {steps} steps"
     if problem := trainer.harm_to_few_steps():

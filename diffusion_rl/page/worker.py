@@ -124,7 +124,7 @@ class Worker:
     def _make_lora(self, strength: float, prompts: list[str] | None) -> None:
         board, stage = self.board, self.loaded.config
         board.say("Making the LoRA")
-        stage = stage.model_copy(update={"trainer": self.trainer.settings.model_copy(update={"strength": strength})})
+        stage = stage.with_value("trainer.strength", strength)
         with self._showing_failures("The LoRA could not be made"):
             if prompts == []:
                 raise InputError("there is no prompt to train on")

@@ -10,7 +10,8 @@ from diffusion_rl.config.data import ImagesConfig, Splits
 from diffusion_rl.config.model import ModelConfig
 from diffusion_rl.config.rewards import ClassifierConfig
 from diffusion_rl.config.sections import EvaluationSampler
-from diffusion_rl.config.stage import RunConfig, Stage, UsualRate
+from diffusion_rl.config.stage import RunConfig, Stage
+from diffusion_rl.config.train import TrainConfig
 from diffusion_rl.config.trainers import CriticConfig, RewardBackpropConfig
 from diffusion_rl.runs.layout import (
     CHECKPOINT_INDEX,
@@ -24,6 +25,7 @@ from diffusion_rl.runs.layout import (
 )
 
 _CHANGED_DEFAULTS: dict[type[Section], tuple[str, ...]] = {
+    TrainConfig: ("lr",),
     ModelConfig: ("few_steps", "ends_clean"),
     RewardBackpropConfig: ("normalize_gradient", "random_step"),
     CriticConfig: ("first_scores", "strength"),
@@ -85,14 +87,10 @@ def upgrade_config(saved: dict[str, Any]) -> None:
 
 def with_stored_behaviour(stage: Stage, saved: RunConfig) -> Stage:
     """`stage`, in which the keys whose default has changed, if they are left out, are as the saved run had them."""
-    if isinstance(stage.train.lr, UsualRate):
-        stage = stage.model_copy(update={"train": stage.train.model_copy(update={"lr": saved.train.lr})})
     if saved.model.few_steps and stage.model.few_steps is None:  # it was recognised, and given its makers' settings
-        sampler = {
-            name: getattr(stage.sample, name) or getattr(saved.sample, name) for name in ("sampler", "timesteps")
-        }
-        scheduler = stage.scheduler.model_copy(update={"shift": stage.scheduler.shift or saved.scheduler.shift})
-        stage = stage.model_copy(update={"sample": stage.sample.model_copy(update=sampler), "scheduler": scheduler})
+        stage = stage.with_value("sample.sampler", stage.sample.sampler or saved.sample.sampler)
+        stage = stage.with_value("sample.timesteps", stage.sample.timesteps or saved.sample.timesteps)
+        stage = stage.with_value("scheduler.shift", stage.scheduler.shift or saved.scheduler.shift)
     return _inheriting(stage, saved)
 
 
@@ -104,7 +102,7 @@ def _inheriting(own: Any, saved: Any) -> Any:
     changed_defaults = [name for kind, names in _CHANGED_DEFAULTS.items() if isinstance(own, kind) for name in names]
     changes = {}
     for name, value in own:
-        is_left_out = name not in own.model_fields_set or (value is None and not is_resumable(type(own), name))
+        is_left_out = own.leaves_out(name) or (value is None and not is_resumable(type(own), name))
         if is_left_out and name in changed_defaults and type(saved) is type(own):
             changes[name] = getattr(saved, name)
         elif (inherited := _inheriting(value, getattr(saved, name, None))) != value:
@@ -118,8 +116,7 @@ def with_stored_end(stage: Stage, saved: RunConfig, checkpoint: Path, index: dic
     has_ended = json_object(checkpoint.parents[1] / "export" / EXPORT_MANIFEST).get("step") == index["step"]
     if not (is_rated and has_ended and stage.train.max_steps == saved.train.max_steps):
         return stage
-    ended = {"max_steps": index["step"], "lr_schedule": saved.train.lr_schedule}
-    return stage.model_copy(update={"train": stage.train.model_copy(update=ended)})
+    return stage.with_value("train.max_steps", index["step"]).with_value("train.lr_schedule", saved.train.lr_schedule)
 
 
 def upgrade_row(row: dict[str, Any]) -> dict[str, Any]:

@@ -144,7 +144,7 @@ def _check_may_start_from_scratch(config: Stage, parameters: dict[str, nn.Parame
 
 def base_model(config: RunConfig, parallel: Parallel) -> DiffusionModel:
     """The model before any stage has trained it, on its device."""
-    alone = config.model_copy(update={"model": config.model.model_copy(update={"embeddings": []})})
+    alone = config.with_value("model.embeddings", [])
     model = load_model(alone)
     apply_delta(model, configured_delta(alone, model))
     place_model(model, alone, parallel)

@@ -33,6 +33,9 @@ class Saving(NamedTuple):
     def __str__(self) -> str:
         return f"{dotted(tuple(self.path))} = {str(self.new).lower()}"
 
+    def applied_to(self, stage: Stage) -> Stage:
+        return stage.with_value(dotted(tuple(self.path)), self.new)
+
 
 def agree_on_shortage(error: BaseException, processes: Processes, can_save: bool = False) -> Shortage:
     """Every process calls this: with its own lack of memory, or with the PeerError by which it heard of another's."""
@@ -71,15 +74,6 @@ def _offloads(stage: Stage, movable: Collection[str]) -> Iterator[Saving]:
                 yield Saving([section, "rewards", place, "offload"], False, True)
 
 
-def with_saving(node: Any, saving: Saving) -> Any:
-    if not saving.path:
-        return saving.new
-    step, rest = saving.path[0], saving._replace(path=saving.path[1:])
-    if isinstance(step, int):
-        return [with_saving(item, rest) if place == step else item for place, item in enumerate(node)]
-    return node.model_copy(update={step: with_saving(getattr(node, step), rest)})
-
-
 def remember(folder: RunFolder, saving: Saving, card_bytes: int | None) -> None:
     note = folder.read_notes().get(_NOTE) or {}
     earlier = note["savings"] if note and note["card_bytes"] == card_bytes else []
@@ -93,7 +87,7 @@ def with_remembered_savings(stage: Stage, card_bytes: int | None) -> Stage:
     for path, old, new in note["savings"] if note and note["card_bytes"] == card_bytes else []:
         if dict(leaves(stage.model_dump())).get(tuple(path)) == old:
             taken[tuple(path)] = Saving(path, old, new)
-            stage = with_saving(stage, taken[tuple(path)])
+            stage = taken[tuple(path)].applied_to(stage)
     if taken:
         log.info("memory ran out before, so this run has %s", ", ".join(map(str, taken.values())))
     return stage
