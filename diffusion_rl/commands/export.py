@@ -12,6 +12,7 @@ from diffusion_rl.config.loading import load_config, overridden
 from diffusion_rl.config.public import remember_origin
 from diffusion_rl.config.stage import Config, as_json
 from diffusion_rl.errors import InputError
+from diffusion_rl.evaluation.best import with_kid_limit
 from diffusion_rl.evaluation.probe import draw_previews
 from diffusion_rl.io.files import files_under, rename, scratch
 from diffusion_rl.io.hub import check_repository_name, upload
@@ -112,7 +113,7 @@ def _write(request: ExportRequest, checkpoint: Checkpoint, run: RunFolder, paral
 
     # A checkpoint that was set aside belongs to another history than the run's metrics and previews.
     is_recorded = checkpoint.path.resolve() == Checkpoints(run.checkpoints).path(checkpoint.step)
-    metrics = run.read_metrics() if is_recorded else []
+    metrics = with_kid_limit(run.read_metrics(), config.max_kid) if is_recorded else []
     if run.read_notes().get("edits"):
         model.start_editing()
     samples = []

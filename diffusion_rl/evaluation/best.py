@@ -14,6 +14,7 @@ SOURCES = ("watch", "eval")
 """A step is ranked by, and reported with, the figures of the first of these that has any."""
 NORMALIZED_SUM = "normalized_sum"
 """With `normalize_rewards`, the sum that is trained is logged as a reward of this name."""
+KID_LIMIT = "max_drift"
 _LEAST_VARIETY = 0.5
 _LOOKS = ("validation/", "watch/", "eval/", "wide/")
 
@@ -66,7 +67,12 @@ def looks_by_step(rows: Iterable[Row]) -> dict[int, Row]:
     return dict(sorted(looks.items()))
 
 
-def judge(rows: Iterable[Row], max_kid: float | None = None) -> dict[int, Verdict]:
+def with_kid_limit(rows: Iterable[Row], limit: float | None) -> list[Row]:
+    """The rows as they are judged. The limit is not stored with them, because a resumed run may change it."""
+    return [row | {KID_LIMIT: limit} for row in rows]
+
+
+def judge(rows: Iterable[Row]) -> dict[int, Verdict]:
     """A verdict on each step that has the run's score, which is the first of these that its latest look has.
 
     They are the validation loss, the watch's gain in reward, and the evaluation's. Where the watch may not ask for
@@ -89,7 +95,7 @@ def judge(rows: Iterable[Row], max_kid: float | None = None) -> dict[int, Verdic
         # The watch draws few images, so its gains are uncertain.
         watched = gain_in(look, "watch")
         stderr = watched.stderr if watched else 0.0
-        verdicts[step] = Verdict(score, stderr, _fault(look, max_kid) if step else None)
+        verdicts[step] = Verdict(score, stderr, (harm_in(look) or _kid_fault(look)) if step else None)
     return verdicts
 
 
@@ -97,19 +103,24 @@ def _is_finite(value: float | None) -> bool:
     return value is not None and math.isfinite(value)
 
 
-def is_over_kid_limit(look: Row, max_kid: float | None) -> bool:
-    if not max_kid or "eval/kid_mean" not in look:
+def is_over_kid_limit(look: Row) -> bool:
+    if not look.get(KID_LIMIT) or "eval/kid_mean" not in look:
         return False
-    return not _is_finite(look["eval/kid_mean"]) or look["eval/kid_mean"] > max_kid
+    return not _is_finite(look["eval/kid_mean"]) or look["eval/kid_mean"] > look[KID_LIMIT]
 
 
-def _fault(look: Row, max_kid: float | None) -> str | None:
+def _kid_fault(look: Row) -> str | None:
+    if is_over_kid_limit(look):
+        return f"has a KID from the start of over {look[KID_LIMIT]:g}, which is evaluate.max_drift"
+    if look.get(KID_LIMIT) and "eval/kid_mean" not in look:
+        return "was not evaluated, so evaluate.max_drift may not hold"
+    return None
+
+
+def harm_in(look: Row) -> str | None:
+    """What makes a step worse than the start, whatever its score."""
     if collapsed := look.get("wide/collapsed_prompts") or look.get("watch/collapsed_prompts"):
         return f"has {collapsed} collapsed prompt" + ("s" if collapsed > 1 else "")
-    if is_over_kid_limit(look, max_kid):
-        return f"has a KID from the start of over {max_kid:g}, which is evaluate.max_drift"
-    if max_kid and "eval/kid_mean" not in look:
-        return "was not evaluated, so evaluate.max_drift may not hold"
     variety = look.get("eval/variety")
     if "watch/drift" not in look and "eval/reward_gain" in look and variety is not None and variety < _LEAST_VARIETY:
         return f"has collapsed to {variety:.0%} of the starting variety"
@@ -118,12 +129,12 @@ def _fault(look: Row, max_kid: float | None) -> str | None:
     return None
 
 
-def choose_best(rows: Iterable[Row], kept: Collection[int], max_kid: float | None = None) -> int | None:
+def choose_best(rows: Iterable[Row], kept: Collection[int]) -> int | None:
     """The best sound step of those `kept`. It is 0 if none beats the start, and None if there is none to choose.
 
     Of the steps within their own standard error of the highest score, the one that trained longest wins.
     """
-    sound = {step: verdict for step, verdict in judge(rows, max_kid).items() if verdict.fault is None}
+    sound = {step: verdict for step, verdict in judge(rows).items() if verdict.fault is None}
     start = sound[0].score if 0 in sound else -math.inf
     better = {step: verdict for step, verdict in sound.items() if step in kept and verdict.score > start}
     if not better:
@@ -138,7 +149,7 @@ def choose_export(rows: list[Row], kept: Collection[int], config: RunConfig) -> 
 
     By default, a run with rewards exports its last step if that is sound, and else the best that beats the start.
     """
-    best = choose_best(rows, kept, config.max_kid)
+    best = choose_best(rows, kept)
     if config.exports_best:
         return best
     last = max(kept, default=None)
@@ -150,9 +161,9 @@ def choose_export(rows: list[Row], kept: Collection[int], config: RunConfig) -> 
     return best or None
 
 
-def describe_choice(rows: list[Row], step: int, max_kid: float | None = None) -> str | None:
+def describe_choice(rows: list[Row], step: int) -> str | None:
     """A sentence for whoever gets the model of `step`, if it has a fault or was chosen because the last step has."""
-    verdicts = judge(rows, max_kid)
+    verdicts = judge(rows)
     if step not in verdicts:
         is_watched = any("watch/drift" in row for row in rows)
         return f"Step {step} was not checked for collapse." if is_watched else None

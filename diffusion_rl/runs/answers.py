@@ -12,7 +12,7 @@ from diffusion_rl.config.public import shareable
 from diffusion_rl.critic.standing import trend
 from diffusion_rl.critic.store import RATINGS, Store
 from diffusion_rl.errors import InputError
-from diffusion_rl.evaluation.best import Gain, Row, gain_of, judge
+from diffusion_rl.evaluation.best import Gain, Row, gain_of, harm_in, judge
 from diffusion_rl.runs.checkpoints import Checkpoints
 from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.runs.history import History, named_gains
@@ -95,8 +95,7 @@ def outcome_of(looks: Mapping[int, Row], step: int, rewards: Sequence[str]) -> A
     """Whether the model of `step` is better than the one that the trainer started with."""
     look = looks.get(step, {}) if step else {}
     if gain := gain_of(look):
-        verdict = judge(looks.values()).get(step)
-        return _reward_outcome(gain, step, " + ".join(rewards) or "its reward", verdict.fault if verdict else None)
+        return _reward_outcome(gain, step, " + ".join(rewards) or "its reward", harm_in(look))
     if (closed := look.get("watch/subject_closed")) is not None:
         figures = f"its prompt has closed {closed:.0%} of its distance to the training pictures by step {step}"
         if (kept := look.get("watch/others_kept")) is not None:

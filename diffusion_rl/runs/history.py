@@ -10,6 +10,7 @@ from diffusion_rl.config.base import EXPORT_MANIFEST
 from diffusion_rl.config.parsing import read_json
 from diffusion_rl.evaluation.best import (
     DRIFT_OF_A_NEW_SEED,
+    KID_LIMIT,
     NORMALIZED_SUM,
     SOURCES,
     Gain,
@@ -19,6 +20,7 @@ from diffusion_rl.evaluation.best import (
     gain_of,
     is_over_kid_limit,
     looks_by_step,
+    with_kid_limit,
 )
 from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.runs.lineage import training_of
@@ -57,7 +59,7 @@ class History:
         self.folder = folder
         self.config = folder.read_config()
         self.notes = folder.read_notes()
-        self.rows = folder.read_metrics()
+        self.rows = with_kid_limit(folder.read_metrics(), self.setting("evaluate", "max_drift"))
         self.looks = looks_by_step(self.rows)
         self.prompt_looks = folder.read_looks()
         self.last_row = max(reversed(self.rows), key=lambda row: row["step"], default={"step": 0, "seconds": 0})
@@ -143,10 +145,9 @@ class History:
                 f"By step {self.exported_step} the pictures have hardly changed. Try three times the {more}, "
                 'a longer run, or a LoRA with "targets": "all".'
             )
-        max_kid = self.setting("evaluate", "max_drift")
-        if over := [step for step, look in self.looks.items() if is_over_kid_limit(look, max_kid)]:
-            alarms.append(f"The KID from the start passed its limit of {max_kid:g} at step {over[0]}.")
-        choice = None if self.exported_step is None else describe_choice(self.rows, self.exported_step, max_kid)
+        if over := next(filter(is_over_kid_limit, self.looks.values()), None):
+            alarms.append(f"The KID from the start passed its limit of {over[KID_LIMIT]:g} at step {over['step']}.")
+        choice = None if self.exported_step is None else describe_choice(self.rows, self.exported_step)
         if choice and not (only_shown_step and choice.startswith("The last step")):
             alarms.append(choice)
         return alarms

@@ -11,7 +11,7 @@ from diffusion_rl.config.loading import validate
 from diffusion_rl.config.public import restored
 from diffusion_rl.config.stage import Config
 from diffusion_rl.errors import InputError
-from diffusion_rl.evaluation.best import choose_best, choose_export
+from diffusion_rl.evaluation.best import Row, choose_best, choose_export, with_kid_limit
 from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.weights.delta import DeltaSource, Weights, blend, named_weights
 from diffusion_rl.runs import legacy
@@ -47,9 +47,13 @@ def result_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint.open(Checkpoints(latest.path.parent).path(step))
 
 
+def _judged_rows(checkpoint: Checkpoint) -> list[Row]:
+    """The metrics of the run around a checkpoint."""
+    return with_kid_limit(RunFolder(checkpoint.path.parents[1]).read_metrics(), checkpoint.config().max_kid)
+
+
 def _exported_step(latest: Checkpoint) -> int | None:
-    config = latest.config()
-    rows = RunFolder(latest.path.parents[1]).read_metrics()
+    config, rows = latest.config(), _judged_rows(latest)
     if not rows:  # the checkpoints were moved without them
         return latest.best_step if config.exports_best else latest.step
     return choose_export(rows, _exportable_steps(latest), config)
@@ -88,8 +92,8 @@ def chosen_checkpoint(path: Path, step: int | Literal["best"] | None) -> Checkpo
 
 
 def _best_step(latest: Checkpoint) -> int | None:
-    rows = RunFolder(latest.path.parents[1]).read_metrics()
-    return choose_best(rows, _exportable_steps(latest), latest.config().max_kid) if rows else latest.best_step
+    rows = _judged_rows(latest)
+    return choose_best(rows, _exportable_steps(latest)) if rows else latest.best_step
 
 
 def _latest_of_any_stage(path: Path) -> Checkpoint:

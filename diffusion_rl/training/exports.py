@@ -74,7 +74,7 @@ class Exports:
 
     def _nothing_to_export(self) -> str:
         last = self.state.progress.step
-        verdict = judge(self.recorder.looks, self.config.max_kid).get(last)
+        verdict = judge(self.recorder.looks).get(last)
         fault = verdict.fault if verdict and verdict.fault else "cannot be ranked"
         remedy = "a lower trainer.drift_budget" if self.config.drift_budget else "trainer.drift_budget 0.5"
         folder = self.recorder.folder

@@ -10,7 +10,7 @@ from diffusion_rl import redaction
 from diffusion_rl.config.sections import WatchConfig
 from diffusion_rl.config.stage import UNRANKED
 from diffusion_rl.errors import InputError
-from diffusion_rl.evaluation.best import choose_best, is_over_kid_limit, judge, looks_by_step
+from diffusion_rl.evaluation.best import Row, choose_best, is_over_kid_limit, judge, looks_by_step
 from diffusion_rl.evaluation.evaluator import Evaluator
 from diffusion_rl.evaluation.probe import Probe, draw_previews
 from diffusion_rl.evaluation.subject import UNRELATED_PROMPTS, SubjectWatch
@@ -96,11 +96,11 @@ class Looks:
         if "validate" in due and (batches := self.trainer.validation()):
             scores |= _named("validation", self.processes.sum(accumulate(self.trainer, batches)))
 
-        has_stopped = self._stop_if_over_limit(step, scores)
+        rows = [*self.recorder.looks, *self.recorder.as_looks([{"step": step, **scores}])]
+        has_stopped = self.stop_if_over_limit(step, rows)
         is_best = False
         if scores and self.config.train.keep_best:
-            rows = [*self.recorder.looks, {"step": step, **scores}]
-            is_best = choose_best(rows, [*self.recorder.kept_steps(), step], self.config.max_kid) == step
+            is_best = choose_best(rows, [*self.recorder.kept_steps(), step]) == step
         may_be_exported = is_best and (self.config.exports_best or self.config.exports_only_sound_steps)
         if "preview" in due or has_stopped or may_be_exported:
             self._preview(step)
@@ -109,13 +109,9 @@ class Looks:
     def is_unjudged(self, step: int) -> bool:
         return self.config.exports_only_sound_steps and step not in judge(self.recorder.looks)
 
-    def stop_if_over_limit(self, step: int) -> None:
-        """End a resumed run at once if `evaluate.max_drift` had stopped it."""
-        self._stop_if_over_limit(step, looks_by_step(self.recorder.looks).get(step, {}))
-
-    def _stop_if_over_limit(self, step: int, scores: dict[str, float]) -> bool:
+    def stop_if_over_limit(self, step: int, rows: list[Row]) -> bool:
         evaluate = self.config.evaluate
-        stops = bool(evaluate and evaluate.stop_on_drift) and is_over_kid_limit(scores, self.config.max_kid)
+        stops = bool(evaluate and evaluate.stop_on_drift) and is_over_kid_limit(looks_by_step(rows).get(step, {}))
         if stops:
             self.timetable.stop_at(step)
         return stops

@@ -72,7 +72,7 @@ class Loop:
     def _finish_first_step(self) -> None:
         """Look at the starting model, or finish the step at which a resumed run was broken off."""
         progress = self.state.progress
-        self.looks.stop_if_over_limit(progress.step)
+        self.looks.stop_if_over_limit(progress.step, self.recorder.looks)
         if progress.pending:
             self._hold_budget({})
         has_become_the_last = progress.step >= self.timetable.last_step and self.looks.is_unjudged(progress.step)

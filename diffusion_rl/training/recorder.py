@@ -9,7 +9,7 @@ from pathlib import Path
 
 from diffusion_rl.config.stage import Stage, as_json
 from diffusion_rl.errors import InputError, RunError
-from diffusion_rl.evaluation.best import Row, looks_by_step
+from diffusion_rl.evaluation.best import Row, looks_by_step, with_kid_limit
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.parallel.signals import was_stopped
 from diffusion_rl.redaction import redact
@@ -73,10 +73,8 @@ class Recorder:
     @contextmanager
     def recording(self, progress: Progress, total: int) -> Iterator[None]:
         """Run the tracker, and say in the report how the block ended."""
-        is_main = self.processes.is_main
-        self.looks = self.processes.from_main(
-            list(looks_by_step(self.folder.read_metrics()).values()) if is_main else []
-        )
+        stored = self.folder.read_metrics() if self.processes.is_main else []
+        self.looks = self.processes.from_main(self.as_looks(stored))
         self._set_status("running", total=total, cause=None)
         self.tracker.start(progress.step, total, progress.tracker_id)
         progress.tracker_id = self.tracker.run_id
@@ -90,6 +88,9 @@ class Recorder:
         self.tracker.close()
         self._set_status("finished")
 
+    def as_looks(self, rows: list[Row]) -> list[Row]:
+        return with_kid_limit(looks_by_step(rows).values(), self.config.max_kid)
+
     def _set_status(self, status: str, **notes: object) -> None:
         if self.processes.is_main:
             self.folder.write_notes({"status": status, **notes})
@@ -99,7 +100,7 @@ class Recorder:
         self, progress: Progress, metrics: Mapping[str, float], histograms: Mapping[str, list[float]] | None = None
     ) -> None:
         row = {"seconds": round(progress.seconds, 3), **metrics}
-        self.looks += looks_by_step([{"step": progress.step, **row}]).values()
+        self.looks += self.as_looks([{"step": progress.step, **row}])
         if self.processes.is_main:
             self.folder.append_metrics(progress.step, row)
             self.tracker.log(progress.step, row, histograms or {})

@@ -3,7 +3,8 @@
 import pytest
 
 from diffusion_rl.config.stage import merge
-from diffusion_rl.evaluation.best import choose_best, choose_export, describe_choice
+from diffusion_rl.evaluation.best import choose_best, choose_export, describe_choice, with_kid_limit
+from diffusion_rl.runs.answers import why_exported
 from tests.support.helpers import measured, parse
 from tests.support.manual import DDPO
 
@@ -43,7 +44,9 @@ def test_only_a_kept_step_is_chosen():
 
 def test_a_step_over_the_limit_on_kid_or_not_measured_is_not_the_best():
     kids = [{"step": step, "eval/kid_mean": kid} for step, kid in [(0, 0), (1, 4), (3, 11)]]
-    assert choose_best(watched(0.1, 0.2, 0.3) + kids, range(4), max_kid=10) == 1
+    rows = with_kid_limit(watched(0.1, 0.2, 0.3) + kids, 10)
+    assert choose_best(rows, range(4)) == 1
+    assert why_exported(rows, 1).startswith("Of the sound steps up to 3, it has the best held-out score")
 
 
 @pytest.mark.parametrize(

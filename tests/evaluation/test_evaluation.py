@@ -177,6 +177,7 @@ def test_the_guard_stops_and_exports_the_best_model_within_the_limit(make, built
     assert len(column(run, "loss")) == last > 1
     assert json.loads((run / "export/diffusion_rl.json").read_text())["step"] == np.argmax(rewards[:last])
     assert "passed its limit" in (run / "report.html").read_text()
+    assert "it has the best held-out score" in (run / "report.html").read_text()
 
 
 def test_the_report_is_one_file_in_which_text_stays_text(make):

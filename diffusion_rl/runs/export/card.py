@@ -75,7 +75,7 @@ def write_card(
         pictures=pictures,
         comfy_file=comfyui_file(export),
         no_prompt="not published" if model.reads_text else "none",
-        choice=describe_choice(metrics, step, config.max_kid),
+        choice=describe_choice(metrics, step),
         gain=gain_of(look),
         evaluated=gain_in(look, "eval") if gain_in(look, "watch") else None,
         gains={public(name): gain for name, gain in named_gains(look).items()},

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from diffusion_rl.evaluation.best import Row
+from diffusion_rl.evaluation.best import KID_LIMIT, Row
 from diffusion_rl.runs.history import History, named_gains
 
 _HELD_OUT_METRICS = [f"{source}/{name}" for source in ("watch", "eval") for name in ("reward", "drift", "variety")]
 _LEADING_METRICS = (*_HELD_OUT_METRICS, "reward/mean", "validation/loss", "loss")
-_COUNTERS = ("step", "seconds", "epoch")
+_NOT_METRICS = ("step", "seconds", "epoch", KID_LIMIT)
 _UNCHARTED = re.compile(r"(std|stderr|gain)$|_(stderr|gain)/|^wide/")
 
 _MAX_POINTS = 300
@@ -115,7 +115,7 @@ def charts(runs: Sequence[History]) -> list[Chart]:
         names += [name for row in runs[0].rows for name in row]
     drawn = []
     for name in dict.fromkeys(names):
-        if name in _COUNTERS or _UNCHARTED.search(name):
+        if name in _NOT_METRICS or _UNCHARTED.search(name):
             continue
         curves = _curves(runs, "step", name, is_marked=name.startswith(("eval/", "watch/")))
         points = [own.points for own in curves]

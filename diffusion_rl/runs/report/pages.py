@@ -200,7 +200,7 @@ def _strips_over_time(run: History) -> list[Strip]:
     first = run.folder.preview(min(previews, default=0))
     given = [Strip("Source", "", read_samples(first, "source")), Strip("Real", "", read_samples(first, "real"))]
     strips = [strip for strip in given if strip.samples]
-    verdicts = judge(run.rows, run.setting("evaluate", "max_drift"))
+    verdicts = judge(run.rows)
     for step, samples in previews.items():
         fault = verdicts[step].fault if step in verdicts else None
         remark = fault or ("can be exported" if step in kept and step > 0 else "")
