@@ -17,8 +17,7 @@ import diffusion_rl
 from benchmarks import classifiers, mini_sd
 from benchmarks.miniatures import FOLDER, Miniature, train
 from diffusion_rl.functional import pictures
-from diffusion_rl.io.images import grid, labelled, save_png, to_pil
-from diffusion_rl.io.pictures import encode
+from diffusion_rl.io.images import encode, grid, labelled, save_png, to_pil
 from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.training.environment import keep_freed_memory
 from scripts.fashion_shards import ITEMS

@@ -24,6 +24,12 @@ def map_leaves(function: Callable[[KeyPath, Any], Any], node: Any, path: KeyPath
     return function(path, node)
 
 
+def without_nulls(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {name: without_nulls(value) for name, value in node.items() if value is not None}
+    return list(map(without_nulls, node)) if isinstance(node, list) else node
+
+
 def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
 

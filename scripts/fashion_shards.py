@@ -12,7 +12,7 @@ import torch
 import webdataset
 from PIL import Image
 
-from diffusion_rl.io.pictures import encode
+from diffusion_rl.io.images import encode
 from diffusion_rl.models.vision import load_vision
 from diffusion_rl.parallel.precision import has_bf16
 

@@ -20,7 +20,7 @@ from diffusion_rl.config.parsing import apply_override
 from diffusion_rl.config.rewards import RewardConfig
 from diffusion_rl.config.sections import EvaluateConfig
 from diffusion_rl.config.stage import Config, Stage
-from diffusion_rl.config.trainer_kinds import RewardedSettings
+from diffusion_rl.config.trainers import RewardedSettings
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.best import NORMALIZED_SUM
 from diffusion_rl.evaluation.evaluator import Evaluator

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from diffusion_rl.commands.export import check_output, move_in
+from diffusion_rl.config.public import public
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import scratch
 from diffusion_rl.models.weights import files
 from diffusion_rl.models.weights.delta import Weights, summed_loras
 from diffusion_rl.models.weights.kinds import Kind, kind_of
-from diffusion_rl.runs.export.files import has_pipeline, read_manifest
-from diffusion_rl.runs.export.public import lora_metadata, public
+from diffusion_rl.runs.export.files import has_pipeline, lora_metadata, read_manifest
 from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.runs.lineage import trainings_in, trigger_words
 from diffusion_rl.runs.results import is_export

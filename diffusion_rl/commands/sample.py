@@ -28,9 +28,8 @@ from diffusion_rl.data.sources import read_source
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import generators_for
-from diffusion_rl.io.images import Size, grid, headed, labelled, save_png, to_pil
+from diffusion_rl.io.images import Size, decode_image, grid, headed, labelled, save_png, to_pil
 from diffusion_rl.io.messages import Counter
-from diffusion_rl.io.pictures import decode_image
 from diffusion_rl.io.text import clean_line
 from diffusion_rl.models.editing import source_images, source_of, with_source
 from diffusion_rl.models.few_steps import with_distillation

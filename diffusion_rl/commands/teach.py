@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from diffusion_rl.commands.configless import Configless, free_folder
 from diffusion_rl.config.stage import merge
 from diffusion_rl.errors import InputError
-from diffusion_rl.io.pictures import example_files
+from diffusion_rl.io.images import example_files
 
 if TYPE_CHECKING:
     from diffusion_rl.models.source import Source

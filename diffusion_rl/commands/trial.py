@@ -17,8 +17,7 @@ from diffusion_rl.config.data import FolderConfig
 from diffusion_rl.config.rewards import JpegConfig, RatingsConfig
 from diffusion_rl.config.sections import ConsoleConfig
 from diffusion_rl.config.stage import Config, Stage, Staged
-from diffusion_rl.config.trainer_kinds import RewardedSettings, SupervisedSettings
-from diffusion_rl.config.trainers import CriticConfig
+from diffusion_rl.config.trainers import CriticConfig, RewardedSettings, SupervisedSettings
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.runs.checkpoints import shared_scratch
 from diffusion_rl.runs.folder import training_plugin_folders

@@ -9,6 +9,7 @@ from diffusion_rl.config.loading import validate
 from diffusion_rl.config.parsing import read_json, whole_numbers
 from diffusion_rl.config.stage import Config
 from diffusion_rl.errors import InputError
+from diffusion_rl.trees import without_nulls
 
 _ENDLESS = 9999999  # the source's default for end_shard
 _STAND_IN_SHARDS = 1000
@@ -70,7 +71,7 @@ def convert(path: Path) -> tuple[dict[str, Any], list[str]]:
         raise InputError(f"{path}: not a DALLE2-pytorch decoder config, which has unets and data")
     fields = _Fields(raw)
     try:
-        config = _without_nulls(_config(fields))
+        config = without_nulls(_config(fields))
     except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise InputError(f"{path}: a field has an unexpected type or value: {error}") from None
     for name in fields.left:
@@ -270,11 +271,3 @@ def _load(fields: _Fields) -> dict[str, Any] | None:
     fields.note("load", "must name a run of diffusion_rl; DALLE2-pytorch's checkpoints cannot be loaded")
     path = fields.take("load.run_path" if source == "wandb" else "load.file_path")
     return {"source": "file" if source == "local" else source, "path": path, "resume": fields.take("load.resume")}
-
-
-def _without_nulls(node: Any) -> Any:
-    if isinstance(node, dict):
-        return {name: _without_nulls(value) for name, value in node.items() if value is not None}
-    if isinstance(node, list):
-        return [_without_nulls(item) for item in node]
-    return node

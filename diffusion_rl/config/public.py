@@ -9,7 +9,7 @@ from typing import Any
 
 from diffusion_rl.config.base import ELSEWHERE, EXPORT_MANIFEST
 from diffusion_rl.io.files import atomic, cache_folder
-from diffusion_rl.redaction import MARK, without_addresses
+from diffusion_rl.redaction import MARK, redact, without_addresses
 from diffusion_rl.trees import KeyPath, leaves, map_leaves
 
 FREE_FORM_KEYS = {"options", "extra"}
@@ -40,6 +40,11 @@ def shareable(text: str) -> str:
         if path.is_relative_to(folder) and folder != folder.parent:
             return prefix + path.relative_to(folder).as_posix()
     return ELSEWHERE + path.name
+
+
+def public(text: str) -> str:
+    """One line that may be shown to anyone."""
+    return " ".join(redact(shareable(text)).split())
 
 
 def shareable_values(settings: dict[str, Any]) -> dict[str, Any]:

@@ -19,8 +19,7 @@ from diffusion_rl.config.sections import (
     Sections,
     WatchConfig,
 )
-from diffusion_rl.config.trainer_kinds import RewardedSettings, SupervisedSettings, TrainerSettings
-from diffusion_rl.config.trainers import TrainerConfig
+from diffusion_rl.config.trainers import RewardedSettings, SupervisedSettings, TrainerConfig, TrainerSettings
 from diffusion_rl.redaction import redact_config
 from diffusion_rl.trees import leaves
 

@@ -13,8 +13,7 @@ from diffusion_rl.data import tables
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import permutation
 from diffusion_rl.io.files import hash_texts, sha256
-from diffusion_rl.io.images import Size
-from diffusion_rl.io.pictures import comparable, decode_image, encode, example_files, fitted
+from diffusion_rl.io.images import Size, comparable, decode_image, encode, example_files, fitted
 from diffusion_rl.io.text import clean_line
 
 log = redaction.logger(__name__)

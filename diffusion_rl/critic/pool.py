@@ -28,7 +28,7 @@ from diffusion_rl.functional.critic import (
 )
 from diffusion_rl.functional.pictures import thumbnails
 from diffusion_rl.functional.randomness import generator
-from diffusion_rl.io.pictures import decode_image, fitted
+from diffusion_rl.io.images import decode_image, fitted
 from diffusion_rl.models.editing import prompt_key
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.rewards.collection import Rewards

@@ -31,8 +31,7 @@ from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import derive_seed, permutation, seeded
 from diffusion_rl.io.files import hash_texts
-from diffusion_rl.io.images import Size
-from diffusion_rl.io.pictures import decode_image
+from diffusion_rl.io.images import Size, decode_image
 from diffusion_rl.io.text import clean_line
 
 log = redaction.logger(__name__)

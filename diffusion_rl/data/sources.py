@@ -15,8 +15,7 @@ from diffusion_rl.data.images import Geometry, fit
 from diffusion_rl.data.tables import Row, find_column, heading
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import sha256
-from diffusion_rl.io.images import Size
-from diffusion_rl.io.pictures import EXTENSIONS, comparable, decode_image, images_among, list_files
+from diffusion_rl.io.images import EXTENSIONS, Size, comparable, decode_image, images_among, list_files
 from diffusion_rl.models.editing import SourcePicture
 from diffusion_rl.models.model import DiffusionModel
 

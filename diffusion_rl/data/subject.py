@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from diffusion_rl import redaction
-from diffusion_rl.config.trainer_kinds import SubjectConfig
+from diffusion_rl.config.trainers import SubjectConfig
 from diffusion_rl.data.examples import Example
 from diffusion_rl.data.loading import to_inputs
 from diffusion_rl.data.prompts import SIMPLE_ANIMALS

@@ -20,7 +20,7 @@ from diffusion_rl.config.parsing import parse_json, unique_keys
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import hash_texts
 from diffusion_rl.io.hub import loading
-from diffusion_rl.io.pictures import is_hidden
+from diffusion_rl.io.images import is_hidden
 from diffusion_rl.io.text import read_text
 
 log = redaction.logger(__name__)

@@ -20,7 +20,7 @@ from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.scores import ImageSet
 from diffusion_rl.functional.metrics import moments
 from diffusion_rl.io.files import atomic, sha256
-from diffusion_rl.io.pictures import images_among, list_files, without_labels
+from diffusion_rl.io.images import images_among, list_files, without_labels
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.redaction import redact_location

@@ -19,7 +19,7 @@ from diffusion_rl.critic.standing import clicked, round_strength
 from diffusion_rl.critic.store import RATINGS, Index, Rating, Round, Store, next_draw
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import atomic, remove_leftovers
-from diffusion_rl.io.pictures import decode_image, encode
+from diffusion_rl.io.images import decode_image, encode
 from diffusion_rl.io.text import check_prompt, clean_line
 from diffusion_rl.page.advice import advice
 

@@ -15,8 +15,7 @@ from diffusion_rl.critic.steering import Steering
 from diffusion_rl.critic.store import Index, Rating, Round, next_draw
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import generators_for
-from diffusion_rl.io.images import to_pil
-from diffusion_rl.io.pictures import encode
+from diffusion_rl.io.images import encode, to_pil
 from diffusion_rl.page.board import Board, Draft
 from diffusion_rl.parallel.processes import Processes
 from diffusion_rl.trainers.critic import CriticTrainer

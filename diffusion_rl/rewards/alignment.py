@@ -16,8 +16,7 @@ from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.metrics import bertscore_recall
 from diffusion_rl.io.http import request
 from diffusion_rl.io.hub import Repository
-from diffusion_rl.io.images import to_pil
-from diffusion_rl.io.pictures import encode
+from diffusion_rl.io.images import encode, to_pil
 from diffusion_rl.rewards.base import Reward
 from diffusion_rl.rewards.captioners import load_vlm
 

@@ -16,7 +16,7 @@ from diffusion_rl.config.rewards import LocalCaptioner, OpenAICaptioner
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.http import StatusError, request
 from diffusion_rl.io.hub import Repository, loading
-from diffusion_rl.io.pictures import encode
+from diffusion_rl.io.images import encode
 from diffusion_rl.io.threads import DaemonPool
 from diffusion_rl.parallel.precision import choose_dtype
 from diffusion_rl.rewards.remote import json_headers

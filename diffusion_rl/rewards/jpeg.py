@@ -3,8 +3,7 @@
 from torch import Tensor
 
 from diffusion_rl.config.rewards import JpegConfig
-from diffusion_rl.io.images import to_pil
-from diffusion_rl.io.pictures import encode
+from diffusion_rl.io.images import encode, to_pil
 from diffusion_rl.rewards.base import Reward
 
 

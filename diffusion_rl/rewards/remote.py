@@ -9,8 +9,7 @@ from torch import Tensor
 from diffusion_rl.config.rewards import HttpConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.http import request
-from diffusion_rl.io.images import to_pil
-from diffusion_rl.io.pictures import encode
+from diffusion_rl.io.images import encode, to_pil
 from diffusion_rl.models.editing import fields_of
 from diffusion_rl.redaction import remember
 from diffusion_rl.rewards.base import Reward

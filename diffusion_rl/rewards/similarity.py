@@ -13,8 +13,7 @@ from torchvision.transforms.v2.functional import pil_to_tensor
 from diffusion_rl.config.rewards import SimilarityConfig
 from diffusion_rl.io.files import atomic, cache_folder, hash_texts, sha256
 from diffusion_rl.io.hub import checksum
-from diffusion_rl.io.images import to_uint8
-from diffusion_rl.io.pictures import decode_image, example_files
+from diffusion_rl.io.images import decode_image, example_files, to_uint8
 from diffusion_rl.models.editing import source_images, source_picture
 from diffusion_rl.models.vision import load_vision
 from diffusion_rl.rewards.base import VisionReward

@@ -10,7 +10,7 @@ from diffusion_rl.config.stage import Config, RunConfig
 from diffusion_rl.data.shards.dataset import expand
 from diffusion_rl.data.shards.transfer import is_local
 from diffusion_rl.errors import InputError
-from diffusion_rl.io.pictures import is_hidden
+from diffusion_rl.io.images import is_hidden
 from diffusion_rl.redaction import redacted_keys
 from diffusion_rl.runs import layout
 from diffusion_rl.runs.folder import RunFolder

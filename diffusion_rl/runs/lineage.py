@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from diffusion_rl.config.base import EXPORT_MANIFEST
-from diffusion_rl.config.trainer_kinds import SubjectConfig
+from diffusion_rl.config.trainers import SubjectConfig
 from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.runs.layout import json_object
 

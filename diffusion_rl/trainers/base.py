@@ -17,7 +17,7 @@ from diffusion_rl.config.base import Section
 from diffusion_rl.config.loading import validate
 from diffusion_rl.config.messages import nearest
 from diffusion_rl.config.stage import Stage
-from diffusion_rl.config.trainer_kinds import TrainerSettings
+from diffusion_rl.config.trainers import TrainerSettings
 from diffusion_rl.errors import InputError, micro_batches
 from diffusion_rl.io.files import atomic
 from diffusion_rl.models.inputs import Inputs

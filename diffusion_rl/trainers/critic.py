@@ -32,8 +32,7 @@ from diffusion_rl.functional.batching import chunks, per_row
 from diffusion_rl.functional.losses import distance, noised
 from diffusion_rl.functional.randomness import generators_for, randint
 from diffusion_rl.io.files import hash_texts
-from diffusion_rl.io.images import grid, to_pil, to_uint8
-from diffusion_rl.io.pictures import encode
+from diffusion_rl.io.images import encode, grid, to_pil, to_uint8
 from diffusion_rl.models.editing import prompt_key
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.sampler import initial_noise, path

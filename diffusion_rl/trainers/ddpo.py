@@ -14,8 +14,7 @@ from torch import Tensor
 
 from diffusion_rl import redaction
 from diffusion_rl.config.sections import SampleConfig
-from diffusion_rl.config.trainer_kinds import WindowConfig
-from diffusion_rl.config.trainers import DDPOConfig
+from diffusion_rl.config.trainers import DDPOConfig, WindowConfig
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.losses import noised

@@ -14,7 +14,7 @@ from diffusion_rl import redaction
 from diffusion_rl.config.data import PromptsConfig
 from diffusion_rl.config.rewards import RatingsConfig, RewardConfig
 from diffusion_rl.config.stage import Stage
-from diffusion_rl.config.trainer_kinds import RewardedSettings
+from diffusion_rl.config.trainers import RewardedSettings
 from diffusion_rl.data.prompts import check_prompt_files, load_prompts
 from diffusion_rl.errors import InputError, RewardError
 from diffusion_rl.functional.losses import distance

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from diffusion_rl import redaction
-from diffusion_rl.config.trainer_kinds import PolicySettings
+from diffusion_rl.config.trainers import PolicySettings
 from diffusion_rl.functional import policy
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.functional.randomness import permutation

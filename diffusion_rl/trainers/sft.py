@@ -15,8 +15,7 @@ from diffusion_rl import redaction
 from diffusion_rl.config.data import FolderConfig
 from diffusion_rl.config.model import UNetArchitecture
 from diffusion_rl.config.stage import Stage
-from diffusion_rl.config.trainer_kinds import PriorConfig, SupervisedSettings
-from diffusion_rl.config.trainers import SFTConfig
+from diffusion_rl.config.trainers import PriorConfig, SFTConfig, SupervisedSettings
 from diffusion_rl.data.examples import Captions, Example, ImageData, by_size
 from diffusion_rl.data.loading import open_images
 from diffusion_rl.data.subject import name_poor_pictures, sheet_of, with_word, without_word
@@ -26,8 +25,7 @@ from diffusion_rl.functional.losses import clean_picture_weights, denoising_loss
 from diffusion_rl.functional.randomness import generators_for, normal_like, uniform
 from diffusion_rl.functional.schedules import Schedule
 from diffusion_rl.io.files import hash_texts
-from diffusion_rl.io.images import save_png, to_pil
-from diffusion_rl.io.pictures import images_among, list_files
+from diffusion_rl.io.images import images_among, list_files, save_png, to_pil
 from diffusion_rl.models.conditioners import Augmentation
 from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.model import DiffusionModel

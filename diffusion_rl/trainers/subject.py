@@ -11,7 +11,7 @@ from torch import Generator, Tensor
 
 from diffusion_rl import redaction
 from diffusion_rl.config.sections import SampleConfig
-from diffusion_rl.config.trainer_kinds import SubjectConfig
+from diffusion_rl.config.trainers import SubjectConfig
 from diffusion_rl.data.examples import Example
 from diffusion_rl.data.subject import near_prompts, wide_prompts, with_word
 from diffusion_rl.functional.batching import chunks

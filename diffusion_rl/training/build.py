@@ -12,7 +12,7 @@ from diffusion_rl import redaction
 from diffusion_rl.config.base import EXPORT_MANIFEST
 from diffusion_rl.config.data import WebDatasetConfig
 from diffusion_rl.config.stage import RunConfig, Stage
-from diffusion_rl.config.trainer_kinds import RewardedSettings
+from diffusion_rl.config.trainers import RewardedSettings
 from diffusion_rl.data.shards.dataset import check_pipes
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.randomness import seeded

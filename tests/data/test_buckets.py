@@ -11,8 +11,7 @@ from diffusion_rl import InputError
 from diffusion_rl.data import examples
 from diffusion_rl.data.images import Buckets, cropped_share
 from diffusion_rl.data.listed import folder
-from diffusion_rl.io.images import Size
-from diffusion_rl.io.pictures import decode_image
+from diffusion_rl.io.images import Size, decode_image
 from tests.support.datasets import BUCKETS, WIDTHS_AND_HEIGHTS, write_mixed
 from tests.support.helpers import (
     assert_same,

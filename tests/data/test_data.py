@@ -22,8 +22,7 @@ from diffusion_rl.data.listed.folder import scan_folder
 from diffusion_rl.data.listed.pairs import read_pairs
 from diffusion_rl.data.prompts import ACTIVITIES, SIMPLE_ANIMALS, load_prompts, with_article
 from diffusion_rl.functional.randomness import seeded
-from diffusion_rl.io.images import Size
-from diffusion_rl.io.pictures import decode_image
+from diffusion_rl.io.images import Size, decode_image
 from diffusion_rl.parallel.processes import Processes
 from tests.support.datasets import PNG, captions, stream, take, write_table
 from tests.support.helpers import (

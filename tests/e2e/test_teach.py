@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from diffusion_rl import InputError
 from diffusion_rl.cli import main
-from diffusion_rl.config.trainer_kinds import SubjectConfig
+from diffusion_rl.config.trainers import SubjectConfig
 from diffusion_rl.data.subject import with_word, without_word
 from diffusion_rl.evaluation import probe
 from diffusion_rl.evaluation.subject import SubjectWatch

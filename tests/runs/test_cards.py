@@ -21,7 +21,7 @@ from diffusion_rl.models.inputs import Inputs
 from diffusion_rl.models.loading import load_model
 from diffusion_rl.models.sampler import generate
 from diffusion_rl.runs.export.card import write_card
-from diffusion_rl.runs.export.public import published_trainings
+from diffusion_rl.runs.export.files import published_trainings
 from diffusion_rl.runs.folder import RunFolder
 from diffusion_rl.runs.results import open_result
 from tests.support.helpers import ROOT, column, measured, open_model, parse, picture, train

@@ -38,8 +38,7 @@ from diffusion_rl.data.tables import (
 from diffusion_rl.errors import InputError
 from diffusion_rl.functional.batching import chunks
 from diffusion_rl.io.files import atomic, cache_folder, hash_texts
-from diffusion_rl.io.images import Size
-from diffusion_rl.io.pictures import EXTENSIONS, decode_image, images_among, list_files, without_labels
+from diffusion_rl.io.images import EXTENSIONS, Size, decode_image, images_among, list_files, without_labels
 from diffusion_rl.io.text import read_text
 
 log = redaction.logger(__name__)

@@ -10,7 +10,7 @@ from diffusion_rl import redaction
 from diffusion_rl.data.examples import Lines, caption_columns, caption_lines
 from diffusion_rl.data.tables import Row, find_column, heading, object_rows
 from diffusion_rl.errors import InputError
-from diffusion_rl.io.pictures import LABEL, comparable, without_labels
+from diffusion_rl.io.images import LABEL, comparable, without_labels
 
 log = redaction.logger(__name__)
 

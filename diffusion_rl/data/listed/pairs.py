@@ -16,7 +16,7 @@ from diffusion_rl.data.sources import Sources, listed_sources
 from diffusion_rl.data.tables import COLUMNAR, Cell, ColumnarFile, forget_cells, local_copy, object_rows, training_files
 from diffusion_rl.errors import InputError
 from diffusion_rl.io.files import hash_texts, sha256
-from diffusion_rl.io.pictures import comparable
+from diffusion_rl.io.images import comparable
 from diffusion_rl.io.text import clean_line
 
 log = redaction.logger(__name__)

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 from diffusion_rl.config.data import ShapesConfig
 from diffusion_rl.data.examples import Example
 from diffusion_rl.functional.randomness import generator
-from diffusion_rl.io.pictures import encode
+from diffusion_rl.io.images import encode
 
 _COLORS = {"red": (230, 50, 50), "green": (50, 200, 80), "blue": (60, 100, 240), "yellow": (240, 220, 50)}
 _CORNERS: dict[str, list[tuple[float, float]]] = {

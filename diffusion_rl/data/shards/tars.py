@@ -17,7 +17,7 @@ from diffusion_rl.data.examples import Captioner, Example, caption_columns, capt
 from diffusion_rl.data.shards.transfer import is_local, open_shard
 from diffusion_rl.data.tables import find_column
 from diffusion_rl.errors import InputError
-from diffusion_rl.io.pictures import EXTENSIONS, is_hidden
+from diffusion_rl.io.images import EXTENSIONS, is_hidden
 from diffusion_rl.io.text import decode
 from diffusion_rl.redaction import redact_location
 

@@ -1,5 +1,7 @@
 """An export's README.md: a model card, with the YAML head that the Hugging Face Hub reads."""
 
+import html
+import re
 import shutil
 from collections.abc import Sequence
 from functools import cache
@@ -14,6 +16,7 @@ from PIL.Image import Image
 from torchvision.transforms.v2.functional import pil_to_tensor
 
 from diffusion_rl.config.data import PromptsConfig, ShapesConfig
+from diffusion_rl.config.public import public
 from diffusion_rl.config.stage import RunConfig
 from diffusion_rl.data.prompts import BUILT_IN
 from diffusion_rl.evaluation.best import Row, describe_choice, gain_in, gain_of, looks_by_step
@@ -24,11 +27,12 @@ from diffusion_rl.models.weights.files import comfyui_file
 from diffusion_rl.runs import layout
 from diffusion_rl.runs.answers import outcome_of, why_exported
 from diffusion_rl.runs.export.files import has_pipeline, read_manifest
-from diffusion_rl.runs.export.public import markdown, public
 from diffusion_rl.runs.export.snippet import snippet
 from diffusion_rl.runs.history import drift_of, named_gains
 from diffusion_rl.runs.lineage import Training, trigger_words
 from diffusion_rl.runs.previews import Sample
+
+_MARKDOWN_SIGNS = re.compile(r"[\\`*_\[\]()#|~!$:]")
 
 
 class _Picture(NamedTuple):
@@ -85,6 +89,10 @@ def write_card(
     (export / layout.CARD).write_text(text, encoding="utf-8", errors="replace")
 
 
+def _markdown(text: str) -> str:
+    return html.escape(_MARKDOWN_SIGNS.sub(r"\\\g<0>", text), quote=False)
+
+
 def _beside_its_source(sample: Sample) -> Image:
     if sample.source is None:
         return sample.image
@@ -111,7 +119,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters["markdown"] = markdown
+    environment.filters["markdown"] = _markdown
     return environment.get_template("card.md.jinja")
 
 

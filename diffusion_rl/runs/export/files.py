@@ -6,7 +6,7 @@ from typing import Any
 
 from diffusion_rl.config.base import EXPORT_MANIFEST
 from diffusion_rl.config.parsing import read_json
-from diffusion_rl.config.public import publishable, shareable_values
+from diffusion_rl.config.public import public, publishable, shareable_values
 from diffusion_rl.config.stage import RunConfig, as_json
 from diffusion_rl.errors import InputError
 from diffusion_rl.models.loading import load_model
@@ -14,12 +14,23 @@ from diffusion_rl.models.model import DiffusionModel
 from diffusion_rl.models.schedulers import stock_scheduler
 from diffusion_rl.models.source import INDEX
 from diffusion_rl.models.weights import files
-from diffusion_rl.models.weights.delta import Weights, apply_delta, is_lora, is_whole, with_alphas_folded_in
-from diffusion_rl.models.weights.files import read_lora
+from diffusion_rl.models.weights.delta import (
+    LORA_ALPHA,
+    Weights,
+    apply_delta,
+    is_lora,
+    is_token,
+    is_whole,
+    lora_factors,
+    lora_rank,
+    with_alphas_folded_in,
+)
+from diffusion_rl.models.weights.files import OUR_MARK, read_lora
+from diffusion_rl.models.weights.kinds import base_names
 from diffusion_rl.models.weights.lora import merge_lora
-from diffusion_rl.runs.export.public import lora_metadata, model_metadata, published_trainings, title_of
 from diffusion_rl.runs.folder import RunFolder
-from diffusion_rl.runs.lineage import trigger_words
+from diffusion_rl.runs.lineage import Training, earlier_trainings, training_of, trigger_words
+from diffusion_rl.version import __version__
 
 FORMAT_VERSION = 1
 
@@ -46,11 +57,12 @@ def write_export(
         _write_pipeline(config, whole, folder)
     elif config.scheduler.model_dump(exclude_none=True) or config.model.is_single_file:
         stock_scheduler(model.scheduler_config).save_pretrained(folder / "scheduler")
+    title = public(run.whole_run.path.resolve().name)
     trainings = published_trainings(run, config, delta)
     written = with_alphas_folded_in(delta) if model.family.exports_scaled_lora else delta
-    metadata = model_metadata(config, model) | {"ss_steps": str(step)}
+    metadata = _model_metadata(config, model) | {"ss_steps": str(step)}
     if has_lora:
-        metadata |= lora_metadata(written, title_of(run), trigger_words(trainings))
+        metadata |= lora_metadata(written, title, trigger_words(trainings))
     _write_adapters(model, delta, metadata, folder)
     if raw and not all(map(is_whole, raw)):
         (folder / "raw").mkdir()
@@ -59,7 +71,7 @@ def write_export(
     if has_lora and model.family.kohya_prefixes and not declines_kohya:
         files.write_kohya(delta, model.family.kohya_prefixes, metadata, folder / files.KOHYA_FILE)
     if has_lora and model.codec.has_latents and not (model.family.kohya_prefixes and declines_kohya):
-        files.copy_for_comfyui(folder, title_of(run))
+        files.copy_for_comfyui(folder, title)
     manifest = {
         "format_version": FORMAT_VERSION,
         "step": step,
@@ -106,6 +118,48 @@ def _remove_local_paths(component: Path) -> None:
 def _write_adapters(model: DiffusionModel, delta: Weights, metadata: dict[str, str], folder: Path) -> None:
     files.write_lora(with_alphas_folded_in(delta) if model.family.exports_scaled_lora else delta, metadata, folder)
     files.write_embeddings(delta, folder)
+
+
+def published_trainings(run: RunFolder, config: RunConfig, delta: Weights) -> list[Training]:
+    """All that went into `delta`. Added words that none of them trained, such as loaded ones, go with the last."""
+    trainings = [*earlier_trainings(run), training_of(as_json(config))]
+    known = " ".join(trigger_words(trainings))
+    placeholders = sorted({name.split(".", 2)[2] for name in delta if is_token(name)})
+    trainings[-1].words.extend(placeholder for placeholder in placeholders if placeholder not in known)
+    return [
+        Training(public(kind), [*map(public, rewards)], [*map(public, words)]) for kind, rewards, words in trainings
+    ]
+
+
+def _model_metadata(config: RunConfig, model: DiffusionModel) -> dict[str, str]:
+    """What a LoRA was made for, as kohya's scripts and ModelSpec say it."""
+    version, architecture = base_names(model)
+    height, width = model.default_size
+    metadata = {
+        "ss_base_model_version": version,
+        "ss_v2": str(version.startswith("sd_v2")),
+        "ss_sd_model_name": public(config.model.pretrained or ""),
+        "modelspec.architecture": f"{architecture}/lora",
+        "modelspec.resolution": f"{width}x{height}",
+    }
+    if prediction := {"epsilon": "epsilon", "v_prediction": "v"}.get(model.schedule.prediction_type):
+        metadata["modelspec.prediction_type"] = prediction
+    return metadata
+
+
+def lora_metadata(delta: Weights, title: str, words: list[str]) -> dict[str, str]:
+    layers = next(iter(lora_factors(delta).values()))
+    metadata = {
+        "ss_network_module": "networks.lora",
+        "ss_network_dim": str(lora_rank(layers)),
+        "ss_network_alpha": str(float(delta[LORA_ALPHA])),
+        "ss_output_name": title,
+        "modelspec.sai_model_spec": "1.0.0",
+        "modelspec.implementation": "diffusers",
+        "modelspec.title": title,
+        OUR_MARK: __version__,
+    }
+    return metadata | {"modelspec.trigger_phrase": ", ".join(words)} if words else metadata
 
 
 def has_pipeline(export: Path) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import diffusers
 
 from diffusion_rl.config.base import is_safetensors
+from diffusion_rl.config.public import public
 from diffusion_rl.config.sections import MULTISTEP, SampleConfig
 from diffusion_rl.config.stage import RunConfig
 from diffusion_rl.io.hub import Repository
@@ -15,7 +16,6 @@ from diffusion_rl.models.schedulers import has_own_sampler, is_flow
 from diffusion_rl.models.source import SingleFile
 from diffusion_rl.models.weights import files
 from diffusion_rl.runs.export.files import has_pipeline
-from diffusion_rl.runs.export.public import public, python
 
 _DTYPE = "dtype = torch.bfloat16 if torch.cuda.is_available() else torch.float32"
 
@@ -50,6 +50,11 @@ def snippet(export: Path, config: RunConfig, model: DiffusionModel, prompt: str)
         'image.save("image.png")',
     ]
     return Snippet("python", "\n".join(lines))
+
+
+def _literal(text: str) -> str:
+    """A string literal with no backtick, which could end the block of code around it."""
+    return repr(text).replace("`", r"\x60")
 
 
 def _source(model: DiffusionModel) -> list[str]:
@@ -89,9 +94,9 @@ def _pipeline(export: Path, config: RunConfig, model: DiffusionModel) -> list[st
 
     lines = [_location("base", config.model.pretrained or "")]
     if config.model.revision:
-        arguments.append(f"revision={python(config.model.revision)}")
+        arguments.append(f"revision={_literal(config.model.revision)}")
     if config.model.variant:
-        arguments.append(f"variant={python(config.model.variant)}")
+        arguments.append(f"variant={_literal(config.model.variant)}")
     if not config.model.t5:
         arguments += ["text_encoder_3=None", "tokenizer_3=None"]
     source = model.source
@@ -124,7 +129,7 @@ def _pipeline(export: Path, config: RunConfig, model: DiffusionModel) -> list[st
 def _location(variable: str, location: str) -> str:
     kind = "file" if Path(location).is_file() else "folder"
     remark = f"  # a local {kind}: put its path here" if Path(location).exists() else ""
-    return f"{variable} = {python(public(location))}{remark}"
+    return f"{variable} = {_literal(public(location))}{remark}"
 
 
 def _replacement_vae(location: str, configs: str, model: DiffusionModel) -> list[str]:
@@ -188,7 +193,7 @@ def _adapters(export: Path, model: DiffusionModel) -> list[str]:
         if len(model.text) == 1:
             lines.append(f'pipeline.load_textual_inversion(export, weight_name="{path.name}")')
             continue
-        placeholder = python(next(iter(files.read_embedding(path))).split(".", 2)[2])
+        placeholder = _literal(next(iter(files.read_embedding(path))).split(".", 2)[2])
         lines.append(f'vectors = load_file(f"{{export}}/{path.name}")')
         for key, suffix in (("clip_l", ""), ("clip_g", "_2")):
             encoder = f"pipeline.tokenizer{suffix}, pipeline.text_encoder{suffix}"
@@ -211,8 +216,9 @@ def _arguments(config: RunConfig, model: DiffusionModel, prompt: str) -> list[st
         return [steps] if sample.sampler == MULTISTEP else [steps, "use_clipped_model_output=True"]
 
     guidance = model.family.guidance
-    negative_prompt = python(public(sample.negative_prompt)) if sample.negative_prompt else ""
-    arguments = [f"prompt={python(prompt)}", steps, *guidance.stock_arguments(guidance.scale(sample), negative_prompt)]
+    negative_prompt = _literal(public(sample.negative_prompt)) if sample.negative_prompt else ""
+    arguments = [f"prompt={_literal(prompt)}", steps]
+    arguments += guidance.stock_arguments(guidance.scale(sample), negative_prompt)
     if sample.eta and not (is_flow(model.scheduler_config) or has_own_sampler(model.scheduler_config)):
         arguments.append(f"eta={sample.eta}")
     if size := model.configured_size:

@@ -19,7 +19,7 @@ from diffusion_rl.config.public import publishable
 from diffusion_rl.errors import InputError
 from diffusion_rl.evaluation.best import Row, gain_of, judge
 from diffusion_rl.io.files import atomic
-from diffusion_rl.io.pictures import encode
+from diffusion_rl.io.images import encode
 from diffusion_rl.runs.answers import Answer, answers, answers_of_stage, comparison, reward_gains
 from diffusion_rl.runs.checkpoints import Checkpoints
 from diffusion_rl.runs.folder import RunFolder
@@ -27,7 +27,7 @@ from diffusion_rl.runs.history import History, drift_of
 from diffusion_rl.runs.layout import is_page
 from diffusion_rl.runs.previews import Sample, read_samples, read_whole
 from diffusion_rl.runs.report.charts import Chart, charts
-from diffusion_rl.trees import dotted, leaves
+from diffusion_rl.trees import dotted, leaves, without_nulls
 
 _COLORS = ("#2563c9", "#d9730d", "#15803d", "#9333b8", "#0e8f9e", "#8a5a2b", "#d6338a", "#566070")
 _MAX_PICTURE_SIDE = 512
@@ -141,13 +141,7 @@ def _data_url(image: Image.Image) -> str:
 
 
 def _published(config: dict[str, Any]) -> str:
-    return json.dumps(_without_nulls(publishable(config)), indent=2, ensure_ascii=False)
-
-
-def _without_nulls(node: Any) -> Any:
-    if isinstance(node, dict):
-        return {name: _without_nulls(value) for name, value in node.items() if value is not None}
-    return list(map(_without_nulls, node)) if isinstance(node, list) else node
+    return json.dumps(without_nulls(publishable(config)), indent=2, ensure_ascii=False)
 
 
 def _evaluations(run: History) -> tuple[list[str], list[Row]]:
