@@ -24,25 +24,28 @@ Step = int | Literal["best"]
 
 _IN_PYTHON = {
     r"`diffusion-rl resume [^`]*`( or --resume)?": "resume=True",
+    r"--public-url": "public_url",
     r"--(resume|overwrite|public)\b": r"\1=True",
     r"--allow-pipe": "allow_pipe=True",
     r"--save-stats": "save_stats",
     r"--set ([\w.]+=\w+)": r'overrides=["\1"]',
     r"--set\b": "overrides",
     r"--(prompt|image|reward)\b": r"\1s",
-    r"--(step|scale|output|push|encoder|real|fake|run|features|metrics|samples|seed)\b": r"\1",
+    r"--(step|scale|output|push|encoder|count|real|fake|run|features|metrics|samples|seed)\b": r"\1",
+    r"--(liked|disliked|scores|ratings|host|port)\b": r"\1",
 }
+_QUOTED = re.compile(r'(`?diffusion-rl (?!resume)[^`]*`?|"[^"\n]*"?|(?<=: )--.* looks like another tool)')
 
 
 @contextmanager
 def _naming_arguments() -> Iterator[None]:
-    """Messages name the command's flags. Here they get the arguments' names, except inside a quoted command."""
+    """Messages name the command's flags. Here they get the arguments' names, except in what they quote."""
     try:
         yield
     except (InputError, RunError) as error:
-        parts = re.split(r"(`?diffusion-rl (?!resume)[^`]*`?)", str(error))
+        parts = _QUOTED.split(str(error))
         for flag, argument in _IN_PYTHON.items():
-            parts[::2] = [re.sub(flag, argument, part) for part in parts[::2]]
+            parts[::2] = [re.sub(rf"(?<![\w/-]){flag}", argument, part) for part in parts[::2]]
         error.args = ("".join(parts),)
         raise
 

@@ -188,6 +188,23 @@ def test_messages_name_pythons_arguments(make, three_stages):
         diffusion_rl.export(three_stages, "out", step=7)
 
 
+def test_a_users_text_in_a_message_is_not_taken_for_a_flag(three_stages):
+    with pytest.raises(InputError, match=r"^prompts: --seed looks like"):
+        diffusion_rl.sample(three_stages, "a cat --seed 3")
+    with pytest.raises(InputError, match=r"^cats--seed is not a run"):
+        diffusion_rl.evaluate("cats--seed")
+    with pytest.raises(InputError, match=r"^liked nowhere: this is not a folder"):
+        diffusion_rl.steer(three_stages, liked="nowhere")
+
+
+def test_a_run_is_evaluated_on_the_prompts_that_its_trainer_holds_out(three_stages):
+    plugins.seen.clear()
+    diffusion_rl.evaluate(three_stages / "b", rewards=[plugins.recorded], metrics=[], samples=2)
+    prompts = [prompt for _, batch in plugins.seen for prompt in batch]
+    assert prompts
+    assert all("<x>" in prompt for prompt in prompts)
+
+
 def test_it_all_works_in_a_notebook(make):
     raw = make("critic", "pixel", sample={"previews": 1}, train=ANY_STEP)
     cells = [
