@@ -86,7 +86,7 @@ def upgrade_config(saved: dict[str, Any]) -> None:
 
 
 def with_stored_behaviour(stage: Stage, saved: RunConfig) -> Stage:
-    """`stage`, in which the keys whose default may have changed, if they are left out, are as the saved run had them."""
+    """`stage`, with the saved values of the keys that it leaves out and whose default may have changed."""
     if saved.model.few_steps and stage.model.few_steps is None:  # it was recognised, and given its makers' settings
         stage = stage.with_value("sample.sampler", stage.sample.sampler or saved.sample.sampler)
         stage = stage.with_value("sample.timesteps", stage.sample.timesteps or saved.sample.timesteps)
