@@ -68,7 +68,7 @@ def export(request: ExportRequest) -> str:
         raise InputError("--public has no effect without --push")
     with launched() as parallel, explained_failures():
         checkpoint = chosen_checkpoint(request.run, request.step)
-        run = RunFolder(checkpoint.path.resolve().parents[1])
+        run = _run_around(checkpoint.path)
         check_output(request.output)
         _check_is_outside_the_data(request.output, RunFolder(request.run), checkpoint)
         files = _write(request, checkpoint, run, parallel)
@@ -78,6 +78,12 @@ def export(request: ExportRequest) -> str:
     return upload(
         request.output, files, request.repository, f"Add the export of step {checkpoint.step}", request.public
     )
+
+
+def _run_around(checkpoint: Path) -> RunFolder:
+    """A run's `checkpoints` may be a link to another disk, and a checkpoint may be named by a link."""
+    is_named_in_its_run = checkpoint.parent.name == "checkpoints"
+    return RunFolder(checkpoint.parents[1].resolve() if is_named_in_its_run else checkpoint.resolve().parents[1])
 
 
 def check_output(output: Path) -> None:
@@ -112,7 +118,7 @@ def _write(request: ExportRequest, checkpoint: Checkpoint, run: RunFolder, paral
     config = _with_lora_shape(config, start, delta)
 
     # A checkpoint that was set aside belongs to another history than the run's metrics and previews.
-    is_recorded = checkpoint.path.resolve() == Checkpoints(run.checkpoints).path(checkpoint.step)
+    is_recorded = checkpoint.path.resolve() == Checkpoints(run.checkpoints).path(checkpoint.step).resolve()
     metrics = with_kid_limit(run.read_metrics(), config.max_kid) if is_recorded else []
     if run.read_notes().get("edits"):
         model.start_editing()

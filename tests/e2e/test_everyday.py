@@ -180,6 +180,17 @@ def test_a_run_with_stages_is_shown_and_scored_against_its_base_model(three_stag
     assert whole["summary"] in (run / "report.html").read_text()
 
 
+def test_an_export_has_its_runs_figures_wherever_the_checkpoints_lie(three_stages):
+    run = Path(shutil.copytree(three_stages, "run"))
+    Path("latest").symlink_to(run / "c/checkpoints/step-00000002")
+    plain, linked = (diffusion_rl.export(path, f"from-{path.name}") for path in (run, Path("latest")))
+    Path("disk").mkdir()
+    (run / "c/checkpoints").symlink_to((run / "c/checkpoints").rename("disk/moved").resolve())
+    moved = diffusion_rl.export(run, "from-disk")
+    assert "Reward on held-out seeds" in (linked / "README.md").read_text()
+    assert (moved / "README.md").read_text() == (plain / "README.md").read_text()
+
+
 def test_messages_name_pythons_arguments(make, three_stages):
     train(make("sft", "new"))
     with pytest.raises(InputError, match="continue it with resume=True, replace it with overwrite=True"):

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.helpers import ROOT, column
+from tests.support.helpers import ROOT, column, write_pictures
 from tests.support.rating import finish_after_one_round
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_package_runs_ddpo_and_steers_outside_the_checkout(built, source, monkeypatch):
+def test_an_installed_package_runs_ddpo_steers_and_teaches_outside_the_checkout(built, source, monkeypatch):
     pip, package = [sys.executable, "-m", "pip"], f"git+{ROOT.as_uri()}"
     if source == "wheel":
         subprocess.run([*pip, "wheel", "--no-deps", ROOT], check=True)
@@ -39,3 +39,9 @@ def test_an_installed_package_runs_ddpo_and_steers_outside_the_checkout(built, s
         finish_after_one_round("steer", built("pixel"), "--output=mine", *few, program=["site/bin/diffusion-rl"]) == 0
     )
     assert Path("mine/export/model_index.json").exists()
+
+    write_pictures(Path("photos"), 3)
+    few = ["--set=train.max_steps=2", "--set=sample.steps=2", "--set=trainer.subject.anchor_pictures=3"]
+    teach = ["teach", built("sd"), "photos", "--word=ohwx", "--kind=dog", "--output=taught"]
+    subprocess.run(["site/bin/diffusion-rl", *teach, *few], check=True, **installed)
+    assert Path("taught/export/pytorch_lora_weights.safetensors").exists()
