@@ -34,7 +34,11 @@ _IN_PYTHON = {
     r"--(step|scale|output|push|encoder|count|real|fake|run|features|metrics|samples|seed)\b": r"\1",
     r"--(liked|disliked|scores|ratings|host|port)\b": r"\1",
 }
-_QUOTED = re.compile(r'(`?diffusion-rl (?!resume)[^`]*`?|"[^"\n]*"?|(?<=: )--.* looks like another tool)')
+_COMMAND = r"`?diffusion-rl (?!resume)[^`]*`?"
+_IN_DOUBLE_QUOTES = r'"[^"\n]*"?'  # a long value is cut off before its closing quote
+_OPTIONS_OF_A_PROMPT = r"(?<=: )--.* looks like another tool"  # as `check_prompt` quotes them
+_QUOTED = re.compile(f"({_COMMAND}|{_IN_DOUBLE_QUOTES}|{_OPTIONS_OF_A_PROMPT})")
+_NOT_IN_A_PATH = r"(?<![\w/-])"
 
 
 @contextmanager
@@ -45,7 +49,7 @@ def _naming_arguments() -> Iterator[None]:
     except (InputError, RunError) as error:
         parts = _QUOTED.split(str(error))
         for flag, argument in _IN_PYTHON.items():
-            parts[::2] = [re.sub(rf"(?<![\w/-]){flag}", argument, part) for part in parts[::2]]
+            parts[::2] = [re.sub(_NOT_IN_A_PATH + flag, argument, part) for part in parts[::2]]
         error.args = ("".join(parts),)
         raise
 

@@ -42,7 +42,8 @@ def overridden(config: Config, overrides: Iterable[str], settable: Sequence[str]
         raw = {name: section.model_dump(mode="json", exclude_unset=True)}
         apply_override(raw, assignment)
         changed = validate(type(section), raw[name], "--set", name, is_new=True)
-        config = config.with_value(name, changed.with_defaults(**dict(section)))  # some defaults are the trainer's
+        # Validation gave the keys that are left out their general defaults, and a trainer may have its own.
+        config = config.with_value(name, changed.with_defaults(**dict(section)))
     return config
 
 

@@ -15,6 +15,7 @@ SOURCES = ("watch", "eval")
 NORMALIZED_SUM = "normalized_sum"
 """With `normalize_rewards`, the sum that is trained is logged as a reward of this name."""
 KID_LIMIT = "max_drift"
+"""The name under which a row holds `evaluate.max_drift`."""
 _LEAST_VARIETY = 0.5
 _LOOKS = ("validation/", "watch/", "eval/", "wide/")
 

@@ -110,6 +110,7 @@ class Looks:
         return self.config.exports_only_sound_steps and step not in judge(self.recorder.looks)
 
     def stop_if_over_limit(self, step: int, rows: list[Row]) -> bool:
+        """End the run at `step` if its KID is over `evaluate.max_drift`, and say whether it has ended."""
         evaluate = self.config.evaluate
         stops = bool(evaluate and evaluate.stop_on_drift) and is_over_kid_limit(looks_by_step(rows).get(step, {}))
         if stops:

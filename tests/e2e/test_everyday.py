@@ -16,6 +16,7 @@ from PIL import Image
 import diffusion_rl
 from diffusion_rl import InputError, load_config
 from diffusion_rl.cli import main
+from diffusion_rl.config.loading import overridden
 from diffusion_rl.config.trainers import BranchConfig
 from diffusion_rl.runs.checkpoints import Checkpoints
 from diffusion_rl.runs.previews import read_samples
@@ -189,6 +190,18 @@ def test_an_export_has_its_runs_figures_wherever_the_checkpoints_lie(three_stage
     moved = diffusion_rl.export(run, "from-disk")
     assert "Reward on held-out seeds" in (linked / "README.md").read_text()
     assert (moved / "README.md").read_text() == (plain / "README.md").read_text()
+
+
+def test_setting_one_key_keeps_the_trainers_defaults_for_the_others():
+    config = load_config("critic_small", ["sample={}"])
+    changed = overridden(config, ["sample.guidance_scale=3"], ["sample"], "sampling")
+    assert (changed.sample.guidance_scale, changed.sample.steps, changed.sample.eta) == (3, 20, 0)
+
+
+def test_a_resumed_run_that_leaves_out_its_rate_keeps_it(make):
+    raw = make("sft", "new", train={"max_steps": 1, "lr": 0.002})
+    train(raw)
+    assert column(train(raw, resume=True, train={"max_steps": 2, "lr": None}), "lr") == [0.002, 0.002]
 
 
 def test_messages_name_pythons_arguments(make, three_stages):
