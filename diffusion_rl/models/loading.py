@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from diffusion_rl.config.base import ELSEWHERE, is_safetensors, locations
-from diffusion_rl.config.model import CascadeArchitecture, ModelConfig
+from diffusion_rl.config.model import CascadeArchitecture, ModelConfig, UNetArchitecture
 from diffusion_rl.config.sections import Sections
 from diffusion_rl.config.stage import Staged
 from diffusion_rl.errors import ChangedError, InputError
@@ -86,6 +86,14 @@ def fitted_to_model(stage: Staged) -> Staged:
     source = open_source(stage.model)
     supported_pipeline(source)
     return with_own_steps(with_distillation(stage, source))
+
+
+def will_read_text(config: Sections) -> bool:
+    """The model's `reads_text`, before any weights have been read."""
+    architecture = config.unet.architecture
+    if architecture:
+        return isinstance(architecture, UNetArchitecture) and architecture.text_encoder is not None
+    return config.model.is_single_file or open_source(config.model).has("text_encoder")
 
 
 def _fingerprints(config: ModelConfig, model: DiffusionModel) -> dict[str, str]:

@@ -100,8 +100,8 @@ class Board:
         """Set when the person has done something."""
         self._lock = threading.RLock()
 
-    def open(self, folder: Path, prompts: Sequence[str], strength: float | None) -> None:
-        """Take over a run's folder, whose lock is held. The `prompts` and the `strength` are the config's."""
+    def open(self, folder: Path, prompts: Sequence[str] | None, strength: float | None, reads_text: bool) -> None:
+        """Take over a run's folder, whose lock is held. The config's `prompts` are None if they are in a file."""
         with self.changing():
             remove_leftovers(folder / RATINGS)
             remove_leftovers(folder / LORAS)
@@ -110,9 +110,10 @@ class Board:
             indices = (_read(Lora, path) for path in folder.glob(f"{LORAS}/*/{LORA_INDEX}"))
             self.loras = sorted(filter(None, indices), key=lambda lora: lora.number)
             self.folder = folder
-            self.given_prompts = list(prompts)
+            self.given_prompts = list(prompts or [])
             self.given_strength = strength
-            self.takes_prompts = self.reads_text = True
+            self.takes_prompts = prompts is not None
+            self.reads_text = reads_text
             self.has_taste = self.is_done = False
             self.trial: Trial | None = None
             self.making: Making | None = None

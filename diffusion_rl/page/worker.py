@@ -16,6 +16,7 @@ from diffusion_rl.critic.steering import Steering
 from diffusion_rl.errors import ChangedError, InputError, RunError, is_out_of_memory
 from diffusion_rl.functional.randomness import generators_for
 from diffusion_rl.io.files import atomic
+from diffusion_rl.models.loading import will_read_text
 from diffusion_rl.models.weights.files import KOHYA_FILE, LORA_FILE
 from diffusion_rl.models.weights.trainable import WeightCopy
 from diffusion_rl.page.board import LORA_INDEX, LORAS, Board, Lora
@@ -35,8 +36,8 @@ _SECONDS_ASLEEP = 0.25
 
 def open_board(board: Board, stage: Stage) -> None:
     """Let the person type prompts and bring examples while the model loads."""
-    prompts = stage.data.prompts if isinstance(stage.data, PromptsConfig) else None
-    board.open(Path(stage.output_dir), prompts or [], getattr(stage.trainer, "strength", None))
+    prompts = stage.data.prompts if isinstance(stage.data, PromptsConfig) else []
+    board.open(Path(stage.output_dir), prompts, getattr(stage.trainer, "strength", None), will_read_text(stage))
     board.say(f"Loading {stage.model.pretrained or 'the model'}")
 
 
@@ -70,12 +71,11 @@ class Worker:
             raise RunError(f"stage {self.loaded.config.name} made no LoRA; go on with `{self.folder.resume_command}`")
 
     def _introduce_model(self) -> None:
-        board, data = self.board, self.loaded.config.data
+        board = self.board
         self.drawer = Drawer(board, self.trainer)
-        with board.changing():
-            board.reads_text = self.trainer.model.reads_text
-            if isinstance(data, PromptsConfig) and data.source:
-                board.takes_prompts, board.given_prompts = False, self.trainer.prompts.training
+        if not board.takes_prompts:
+            with board.changing():
+                board.given_prompts = self.trainer.prompts.training
         if self.folder.export.exists() and not board.loras:  # which the next LoRA would replace
             with self._showing_failures("The earlier export could not be kept"):
                 self._keep(None, board.rating_count, {})

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from diffusion_rl import InputError
 from diffusion_rl.functional.randomness import generators_for
-from diffusion_rl.models.loading import load_model
+from diffusion_rl.models.loading import load_model, will_read_text
 from tests.support import tiny
 from tests.support.helpers import (
     assert_same,
@@ -89,6 +89,12 @@ def test_parts_that_a_single_file_lacks_come_from_its_configs_or_are_named(make,
     ]:
         with pytest.raises(InputError, match=message):
             train(make("sft", model={"pretrained": name, "config": config}))
+
+
+@pytest.mark.parametrize("family", ["pixel", "sd", "sdxl", "sd3", *tiny.LARGE_FLOWS, "new", "new_text", "cascade"])
+def test_whether_a_model_reads_text_is_known_before_it_is_loaded(make, family):
+    config = parse(make("sft", family))
+    assert will_read_text(config) == load_model(config).reads_text
 
 
 def test_a_scheduler_config_with_infinity_trains_and_so_does_its_export(make, editable):

@@ -3,7 +3,7 @@
 import shutil
 import signal
 import subprocess
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -11,7 +11,10 @@ import torch
 from playwright.sync_api import expect
 
 from diffusion_rl.critic.store import Store
-from tests.support.helpers import column, picture, stock_pipeline, tree, write_config
+from diffusion_rl.page.board import Board
+from diffusion_rl.page.server import Server
+from diffusion_rl.page.worker import open_board
+from tests.support.helpers import column, parse, picture, stock_pipeline, tree, write_config
 from tests.support.rating import browser, make_lora, pixels_of, rate, running, send, wait_for_round
 
 pytestmark = pytest.mark.long
@@ -35,6 +38,33 @@ def opened(context, address):
     page.on("pageerror", lambda error: pytest.fail(str(error)))
     page.goto(address)
     return page
+
+
+@pytest.mark.parametrize(
+    ("family", "data", "asks"),
+    [("sd", None, True), ("pixel", None, False), ("sd", {"type": "prompts", "source": "simple_animals"}, False)],
+)
+def test_while_the_model_loads_a_prompt_is_asked_for_only_if_it_will_be_used(make, family, data, asks):
+    raw = make("critic", family, trainer={"rewards": ["ratings"], "rounds": None}) | {"data": data}
+    (stage,) = parse(raw).resolved_stages()
+    open_board(board := Board(""), stage)
+    with closing(Server(board, stage.page)) as server, browser() as context:
+        page = opened(context, server.address)
+        expect(page.locator("#empty")).to_contain_text("Type above" if asks else "Loading")
+        assert page.locator("#prompt").is_visible() == asks
+        expect(page.locator("#prompts li:visible")).to_have_count(0)
+
+
+def test_the_prompts_of_a_file_are_counted_and_drawn(make):
+    Path("prompts.txt").write_text("a cat\na dog\n")
+    raw = make("critic", trainer={"rewards": ["ratings"], "rounds": None})
+    raw["data"] = {"type": "prompts", "source": "prompts.txt"}
+    with browser() as context, running("train", write_config(raw)) as (_, address):
+        page = opened(context, address)
+        wait_for_round(page)
+        expect(page.locator("#prompts li")).to_have_text(["2 prompts from the config's file"])
+        expect(page.locator("#prompt")).to_be_hidden()
+        assert set(page.locator("#grid figcaption").all_text_contents()) == {"a cat", "a dog"}
 
 
 def test_a_person_types_rates_is_cut_off_makes_two_loras_and_ends(built):

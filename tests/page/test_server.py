@@ -26,7 +26,7 @@ def likes():
 
 def opened():
     board = Board("")
-    board.open(Path("run"), ["a cat"], None)
+    board.open(Path("run"), ["a cat"], None, reads_text=True)
     return board
 
 

@@ -50,10 +50,11 @@ def wait_for_round(page):
 
 
 def send(page, press=lambda page: page.click("#send")):
+    number = page.get_attribute("#grid", "data-key")
     with page.expect_response(lambda reply: reply.url.endswith("/send")) as reply:
         press(page)
     assert reply.value.ok
-    page.wait_for_timeout(100)
+    page.wait_for_selector(f'#grid:not([data-key="{number}"])', state="attached")
 
 
 def pixels_of(page, images):
@@ -87,10 +88,6 @@ def finish_after_one_round(*arguments, **options):
     with browser() as context, running(*arguments, **options) as (process, address):
         page = context.new_page()
         page.goto(address)
-        page.wait_for_selector("#main:visible")
-        if page.locator("#prompt").is_visible() and not page.locator("#prompts li").count():
-            page.fill("#prompt", "a cat")
-            page.keyboard.press("Enter")
         wait_for_round(page).first.click()
         send(page)
         make_lora(page).unlink()

@@ -172,7 +172,8 @@ function showPrompts() {
     remove.onclick = () => act("remove_prompt", { text });
     return make("li", { title: text }, make("span", {}, text), remove);
   };
-  const summary = () => [make("li", {}, `${plural(state.prompt_count, "prompt")} from the config's file`)];
+  const isFileRead = prompts.some(Boolean);
+  const summary = () => (isFileRead ? [make("li", {}, `${plural(state.prompt_count, "prompt")} from the config's file`)] : []);
   fill(element("prompts"), [prompts, takesPrompts], takesPrompts ? () => prompts.map(chip) : summary);
 }
 
