@@ -9,14 +9,14 @@ _PATIENT_ROUNDS = 4
 _MOST_SHARE_TO_LEARN_FROM = 0.8
 
 
-def advice(rounds: Sequence[Round], has_taste: bool, reads_text: bool) -> str:
+def advice(rounds: Sequence[Round], lacks_taste: bool, reads_text: bool) -> str:
     rated = clicked(rounds)
     remedies = "bring examples of it, or change the prompt" if reads_text else "or bring examples of it"
     if not rated:
         return "Click the pictures that you like, even if they only come near to what you want. Then send the round."
     if not any(rating.liked for saved in rated for rating in saved.ratings):
         return f"You have liked nothing yet. Click what comes nearest to what you want, {remedies}."
-    if not has_taste:
+    if lacks_taste:
         among = "some pictures of one prompt" if reads_text else "some pictures"
         return f"There is nothing to learn from yet. In a round, like {among} and leave the others."
     shares = trend(rated)

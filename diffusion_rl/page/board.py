@@ -115,6 +115,8 @@ class Board:
             self.takes_prompts = prompts is not None
             self.reads_text = reads_text
             self.has_taste = self.is_done = False
+            self.learned_from: list[Round] = []
+            """The rounds that `has_taste` speaks of."""
             self.trial: Trial | None = None
             self.making: Making | None = None
             self.shown: dict[int, bytes] = {}
@@ -327,6 +329,7 @@ class Board:
                 return view
             draft, rounds = self.unsent.draft, self.store.rounds
             examples = [saved for saved in rounds if saved.index.source == "examples"]
+            lacks_taste = not self.has_taste and self.learned_from == rounds
             return view | {
                 "name": self.folder.resolve().name,
                 "folder": str(self.folder),
@@ -339,8 +342,9 @@ class Board:
                 "examples": [_listed(saved) for saved in examples],
                 "example_bytes": limits.EXAMPLE_BYTES,
                 "rating_count": self.rating_count,
-                "advice": advice(rounds, self.has_taste, self.reads_text),
+                "advice": advice(rounds, lacks_taste, self.reads_text),
                 "has_taste": self.has_taste,
+                "lacks_taste": lacks_taste,
                 "strength": self.strength,
                 "trial": self.trial and vars(self.trial).copy(),
                 "making": self.making and vars(self.making).copy(),

@@ -73,6 +73,7 @@ class Drawer:
         self._learned = rounds, prompts
         with board.changing():
             board.has_taste = self.taste is not None
+            board.learned_from = sent
         return True
 
     def _has_drawings(self, saved: Round) -> bool:

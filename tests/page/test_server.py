@@ -122,6 +122,16 @@ def test_a_round_is_saved_once_and_a_mind_may_be_changed(serve):
     assert likes() == [[True, True]]
 
 
+def test_ratings_that_have_not_been_read_are_not_called_useless(serve):
+    page = serve()
+    page.act("heart", number=0, row=1, liked=True)
+    page.act("send", number=0)
+    for board in (page.server.board, opened()):
+        assert board.view()["advice"].startswith("One round is too few")
+        board.learned_from = board.store.rounds
+        assert board.view()["advice"].startswith("There is nothing to learn from")
+
+
 def test_with_a_full_disk_nothing_is_confirmed_and_nothing_is_lost(serve, monkeypatch):
     page = serve()
     with monkeypatch.context() as full:
@@ -183,7 +193,7 @@ def test_the_advice_follows_the_liked_share(liked, has_taste, words):
         Index(ratings=[Rating(liked=row < count) for row in range(16)], strength=3 * bool(place))
         for place, count in enumerate(liked)
     ]
-    assert words in advice([Round(0, Path(), index) for index in indices], has_taste, reads_text=True)
+    assert words in advice([Round(0, Path(), index) for index in indices], not has_taste, reads_text=True)
 
 
 def test_rounds_are_pushed_harder_only_while_hardly_a_picture_is_liked():

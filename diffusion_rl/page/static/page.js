@@ -201,7 +201,8 @@ function makingText() {
   if (making?.total === null) return "Reading your ratings, and looking at the starting model.";
   if (making && making.step === making.total) return "Checking and saving the result.";
   if (making) return `Update ${making.step} of ${making.total}.${timeLeft(making.seconds_left)}`;
-  if (!state.has_taste) return "First send a round in which you like some pictures and not others, or bring examples.";
+  if (state.lacks_taste) return "First send a round in which you like some pictures and not others, or bring examples.";
+  if (!state.has_taste) return "Your ratings have yet to be read.";
   return heartCount() ? "The hearts of the open round count only once you send it." : "";
 }
 
