@@ -71,6 +71,8 @@ class Trial:
     plain: list[int] = field(default_factory=list)
     steered: list[int] = field(default_factory=list)
     """Both hold keys of `Board.shown`."""
+    strength: float = 0.0
+    """That of the steered ones, which lags behind the dial while the worker is busy."""
 
 
 @dataclass

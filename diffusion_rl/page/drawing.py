@@ -48,7 +48,7 @@ class Drawer:
         """The board's rounds and prompts, as they were when it last looked for something to learn."""
         self._learned: tuple[list[Round], list[str]] | None = None
         self._spares: list[_Spare] = []
-        self._tried: tuple[Critic | None, float] = (None, 0.0)
+        self._trial_critic: Critic | None = None
         self._keys = count()
 
     def work(self) -> bool:
@@ -168,12 +168,11 @@ class Drawer:
         critic, strength = self.taste.critic if self.taste else None, board.strength
         draft = board.unsent.draft
         is_round_drawn = draft is not None and len(board.drawn) == len(draft.prompts)
-        tried_critic, tried_strength = self._tried
-        if strength != tried_strength or (critic is not tried_critic and (is_round_drawn or not trial.steered)):
-            self._tried = critic, strength
+        if strength != trial.strength or (critic is not self._trial_critic and (is_round_drawn or not trial.steered)):
+            self._trial_critic = critic
             with board.changing():
-                trial.steered = []
-        critic, strength = self._tried
+                trial.steered, trial.strength = [], strength
+        critic = self._trial_critic
         is_steered = critic is not None and len(trial.steered) < len(trial.plain)
         keys = trial.steered if is_steered else trial.plain
         if len(keys) == TRIAL_SEEDS:

@@ -11,10 +11,10 @@ import torch
 from playwright.sync_api import expect
 
 from diffusion_rl.critic.store import Store
-from diffusion_rl.page.board import Board
+from diffusion_rl.page.board import Board, Trial
 from diffusion_rl.page.server import Server
 from diffusion_rl.page.worker import open_board
-from tests.support.helpers import column, parse, picture, stock_pipeline, tree, write_config
+from tests.support.helpers import column, parse, picture, saved, stock_pipeline, tree, write_config
 from tests.support.rating import browser, make_lora, pixels_of, rate, running, send, wait_for_round
 
 pytestmark = pytest.mark.long
@@ -53,6 +53,19 @@ def test_while_the_model_loads_a_prompt_is_asked_for_only_if_it_will_be_used(mak
         expect(page.locator("#empty")).to_contain_text("Type above" if asks else "Loading")
         assert page.locator("#prompt").is_visible() == asks
         expect(page.locator("#prompts li:visible")).to_have_count(0)
+
+
+def test_pictures_of_another_strength_are_not_shown_while_the_worker_is_busy(make):
+    (stage,) = parse(make("critic", trainer={"rewards": ["ratings"], "rounds": None, "strength": 3})).resolved_stages()
+    open_board(board := Board(""), stage)
+    board.has_taste, board.shown = True, {key: saved(picture(key)) for key in range(2)}
+    board.trial = Trial("a cat", plain=[0], steered=[1], strength=3)
+    with closing(Server(board, stage.page)) as server, browser() as context:
+        page = opened(context, server.address)
+        expect(page.locator("#trial img")).to_have_count(2)
+        page.locator("#strength").fill("9")
+        expect(page.locator("#trial")).to_contain_text("At strength 9")
+        assert page.locator("#trial img").count() == 1
 
 
 def test_the_prompts_of_a_file_are_counted_and_drawn(make):

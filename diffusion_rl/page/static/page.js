@@ -187,7 +187,8 @@ function showTrial() {
     if (!trial) return [make("p", {}, "See the same seeds with no steering and at this strength.")];
     const plain = strip("No steering", images(trial.plain));
     if (!state.has_taste) return [...plain, make("p", {}, "Steering starts once there is something to learn from.")];
-    return [...plain, ...strip(`At strength ${strength}`, images(trial.steered))];
+    const steered = trial.strength === strength ? trial.steered : [];
+    return [...plain, ...strip(`At strength ${strength}`, images(steered))];
   });
 }
 
