@@ -49,7 +49,7 @@ class Steer(Configless):
         settings = preset
         if self.first.page:  # so that the very next round follows the first clicks
             settings = merge(settings, {"trainer": {"first_scores": 16}})
-        if not source.has("text_encoder") or self.first.data:
+        if not source.reads_text or self.first.data:
             return settings
         if self.first.page and not (self.is_trial or self._taught_prompts()):  # they are typed there
             return settings

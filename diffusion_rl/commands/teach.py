@@ -47,7 +47,7 @@ class Teach(Configless):
     def fitted(self, source: "Source", preset: dict[str, Any]) -> dict[str, Any]:
         from diffusion_rl.models.presets import is_small
 
-        if not source.has("text_encoder"):
+        if not source.reads_text:
             raise InputError(f"{source.name} reads no text, so no word can call a subject up; try steer --liked")
         updates = max(_FEWEST_UPDATES, min(_UPDATES_A_PICTURE * self.pictures, _MOST_UPDATES))
         own: dict[str, Any] = {"data": {"buckets": True}, "train": {"max_steps": updates, "batch_size": 1}}

@@ -93,7 +93,7 @@ def will_read_text(config: Sections) -> bool:
     architecture = config.unet.architecture
     if architecture:
         return isinstance(architecture, UNetArchitecture) and architecture.text_encoder is not None
-    return config.model.is_single_file or open_source(config.model).has("text_encoder")
+    return open_source(config.model).reads_text
 
 
 def _fingerprints(config: ModelConfig, model: DiffusionModel) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Where a checkpoint's parts come from: a diffusers folder, the hub, or one `.safetensors` file."""
 
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,10 @@ class Source(Repository):
 
     def has(self, component: str) -> bool:
         return self.listed(component) is not None
+
+    @property
+    def reads_text(self) -> bool:
+        return self.has("text_encoder")
 
     def scheduler(self) -> dict[str, Any]:
         return self.json("scheduler/scheduler_config.json", "scheduler_config.json")
@@ -216,8 +221,13 @@ def guess_configs(file: str) -> str:
         repository = converters.fetch_diffusers_config(_tensors(file))["pretrained_model_name_or_path"]
     if doubt := _doubt_about(repository, read_header(file)[0]):
         raise InputError(f"{file}: {doubt}. Set model.config to the hub id or the folder of the model that it is like")
-    log.info("%s is taken for a model like %s; model.config can name another, or a local folder", file, repository)
+    _announce_guess(file, repository)
     return repository
+
+
+@cache  # a run opens its model several times, and should say this once
+def _announce_guess(file: str, repository: str) -> None:
+    log.info("%s is taken for a model like %s; model.config can name another, or a local folder", file, repository)
 
 
 def _doubt_about(guess: str, keys: list[str]) -> str | None:

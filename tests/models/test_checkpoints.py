@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from diffusion_rl import InputError
 from diffusion_rl.functional.randomness import generators_for
-from diffusion_rl.models.loading import load_model, will_read_text
+from diffusion_rl.models.loading import load_model, open_source, will_read_text
 from tests.support import tiny
 from tests.support.helpers import (
     assert_same,
@@ -95,6 +95,15 @@ def test_parts_that_a_single_file_lacks_come_from_its_configs_or_are_named(make,
 def test_whether_a_model_reads_text_is_known_before_it_is_loaded(make, family):
     config = parse(make("sft", family))
     assert will_read_text(config) == load_model(config).reads_text
+
+
+def test_the_guess_about_a_single_file_is_said_once(make, caplog):
+    key_of_sdxl = "conditioner.embedders.1.model.transformer.resblocks.9.mlp.c_proj.bias"
+    save_file({key_of_sdxl: torch.zeros(1)}, "guessed.safetensors")
+    model = parse(make("sft", model={"pretrained": "guessed.safetensors"})).model
+    with caplog.at_level("INFO", "diffusion_rl"):
+        assert open_source(model).name == open_source(model).name == "stabilityai/stable-diffusion-xl-base-1.0"
+    assert caplog.text.count("is taken for a model like") == 1
 
 
 def test_a_scheduler_config_with_infinity_trains_and_so_does_its_export(make, editable):
