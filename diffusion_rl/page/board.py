@@ -72,7 +72,7 @@ class Trial:
     steered: list[int] = field(default_factory=list)
     """Both hold keys of `Board.shown`."""
     strength: float = 0.0
-    """That of the steered ones, which lags behind the dial while the worker is busy."""
+    """The strength at which `steered` was drawn. It lags behind the dial while the worker is busy."""
 
 
 @dataclass
@@ -118,7 +118,7 @@ class Board:
             self.reads_text = reads_text
             self.has_taste = self.is_done = False
             self.learned_from: list[Round] = []
-            """The rounds that `has_taste` speaks of."""
+            """The rounds that the worker had read when it last set `has_taste`."""
             self.trial: Trial | None = None
             self.making: Making | None = None
             self.shown: dict[int, bytes] = {}
@@ -331,7 +331,8 @@ class Board:
                 return view
             draft, rounds = self.unsent.draft, self.store.rounds
             examples = [saved for saved in rounds if saved.index.source == "examples"]
-            lacks_taste = not self.has_taste and self.learned_from == rounds
+            has_read_all_rounds = self.learned_from == rounds
+            lacks_taste = has_read_all_rounds and not self.has_taste
             return view | {
                 "name": self.folder.resolve().name,
                 "folder": str(self.folder),

@@ -168,10 +168,13 @@ class Drawer:
         critic, strength = self.taste.critic if self.taste else None, board.strength
         draft = board.unsent.draft
         is_round_drawn = draft is not None and len(board.drawn) == len(draft.prompts)
-        if strength != trial.strength or (critic is not self._trial_critic and (is_round_drawn or not trial.steered)):
+        has_new_taste = critic is not self._trial_critic
+        may_follow_taste = is_round_drawn or not trial.steered
+        if strength != trial.strength or (has_new_taste and may_follow_taste):
             self._trial_critic = critic
             with board.changing():
-                trial.steered, trial.strength = [], strength
+                trial.steered = []
+                trial.strength = strength
         critic = self._trial_critic
         is_steered = critic is not None and len(trial.steered) < len(trial.plain)
         keys = trial.steered if is_steered else trial.plain

@@ -172,7 +172,7 @@ function showPrompts() {
     remove.onclick = () => act("remove_prompt", { text });
     return make("li", { title: text }, make("span", {}, text), remove);
   };
-  const isFileRead = prompts.some(Boolean);
+  const isFileRead = prompts.some(Boolean); // until the model has loaded, the only prompt is the empty one
   const summary = () => (isFileRead ? [make("li", {}, `${plural(state.prompt_count, "prompt")} from the config's file`)] : []);
   fill(element("prompts"), [prompts, takesPrompts], takesPrompts ? () => prompts.map(chip) : summary);
 }
